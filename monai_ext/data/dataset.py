@@ -1,0 +1,209 @@
+"""Latents for training a diffusion model: from a cache, or encoded on the fly."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
+from functools import cached_property
+from typing import Any
+
+import torch
+from monai.data import Dataset
+from monai.transforms import apply_transform
+
+from monai_ext.data.cache import LatentCache
+from monai_ext.data.datalist import section_name
+from monai_ext.data.discovery import Inputs, find_scans
+from monai_ext.data.entry import Moments, scale_factor_of
+from monai_ext.data.errors import CacheError, ScanError
+from monai_ext.data.geometry import Geometry
+from monai_ext.data.preprocessing import Preprocessing, flip_view, parse_flips
+from monai_ext.data.scan import Scan, common_root
+
+__all__ = ["LatentDataset", "OnTheFlyDataset"]
+
+logger = logging.getLogger(__name__)
+
+_OWN_FIELDS = frozenset(
+    "image spacing affine extent padded_size original_size original_affine modality id source datalist flip".split()
+)
+
+
+class _Latents(Dataset):
+    """Makes the items, so that their fields can't depend on where the latents come from."""
+
+    def __init__(
+        self,
+        views: Sequence[tuple[Scan, str]],
+        sample: bool,
+        scale: bool | float,
+        section: str | None,
+        transform: Callable | None,
+    ) -> None:
+        if not isinstance(scale, bool) and not (isinstance(scale, int | float) and 0 < scale < math.inf):
+            raise ValueError(f"scale must be True, False or a positive scale factor, but it is {scale!r}.")
+        self.sections = sorted({name for scan, _ in views for name in scan.sections})
+        section = section and section_name(section)
+        if section and section not in self.sections:
+            raise ValueError(f"No scan is in the section {section!r}. The sections are: {', '.join(self.sections)}.")
+        super().__init__([i for i, (scan, _) in enumerate(views) if not section or section in scan.sections], transform)
+        self.sample = sample
+        self._scale = scale
+        self._views = views
+        self._root = common_root(scan for scan, _ in views)
+
+    @abstractmethod
+    def _latent(self, view: int) -> tuple[Geometry, torch.Tensor, torch.Tensor]:
+        """The geometry, μ and σ of one of the views. The tensors are the caller's to change."""
+
+    @abstractmethod
+    def _moments(self) -> Iterable[Moments]:
+        """Those of all views, whatever their section."""
+
+    @cached_property
+    def scale_factor(self) -> float:
+        """What every latent is multiplied by. It is the same for all sections."""
+        if isinstance(self._scale, bool):
+            return scale_factor_of(self._moments()) if self._scale else 1.0
+        return float(self._scale)
+
+    def require(self, *fields: str) -> None:
+        """Raise `ValueError` now, rather than at some step of training, unless every item has these fields."""
+        scans = [self._views[view][0] for view in self.data]
+        for field in sorted(set(fields) - _OWN_FIELDS):
+            if lacking := [scan.path for scan in scans if _datalist_fields(scan).get(field) is None]:
+                raise ValueError(
+                    f"The field {field!r} is needed, but {len(lacking)} of {len(scans)} items lack it, such as "
+                    f"{lacking[0]}. Add it to the datalist; `monai-ext encode` then updates a cache without encoding."
+                )
+
+    def _transform(self, index: int) -> Any:
+        view = self.data[index]
+        scan, flip = self._views[view]
+        geometry, latent, sigma = self._latent(view)
+        if self.sample:
+            # torch's own generator is the one that data loaders seed anew for every worker and epoch.
+            latent.addcmul_(sigma, torch.randn(latent.shape))
+        item = {
+            "image": latent.mul_(self.scale_factor),
+            "spacing": torch.tensor(geometry.spacing),
+            "affine": torch.tensor(geometry.affine, dtype=torch.float64),
+            "extent": torch.tensor(geometry.extent),
+            "padded_size": torch.tensor(geometry.padded_size),
+            "original_size": torch.tensor(geometry.original_size),
+            "original_affine": torch.tensor(geometry.original_affine, dtype=torch.float64),
+            "modality": scan.checked_modality(),
+            "id": scan.path.relative_to(self._root).as_posix() + (f":flip-{flip}" if flip else ""),
+            "source": str(scan.path),
+            "datalist": str(scan.datalist or ""),
+            "flip": flip,
+            **deepcopy(_datalist_fields(scan)),
+        }
+        return apply_transform(self.transform, item) if self.transform else item
+
+
+class LatentDataset(_Latents):
+    """
+    The latents of a cache, as dictionaries. ``item["image"]`` is ``(μ + σ·ε) · scale_factor``, ``[C, X, Y, Z]``.
+
+    Args:
+        cache_dir: the cache.
+        sample: draw a fresh ε on every read, from torch's generator. Otherwise ε is 0.
+        scale: true for 1 / std over the whole cache, false for 1, or the scale factor itself.
+        section: only the scans in this section of the datalist, such as ``"training"`` or ``"validation"``.
+        transform: applied to each item.
+
+    Attributes:
+        cache: the `LatentCache`.
+        sections: the names of all sections in the cache.
+        shapes: the spatial shape of each item's latent.
+    """
+
+    def __init__(
+        self,
+        cache_dir: str | os.PathLike | LatentCache,
+        sample: bool = True,
+        scale: bool | float = True,
+        section: str | None = None,
+        transform: Callable | None = None,
+    ) -> None:
+        self.cache = cache_dir if isinstance(cache_dir, LatentCache) else LatentCache(cache_dir)
+        entries = self.cache.entries()
+        if not entries:
+            raise CacheError(f"The cache {self.cache.folder} is empty. Fill it with `monai-ext encode`.")
+        self._files, self._entries = list(entries), list(entries.values())
+        super().__init__([(entry.scan, entry.flip) for entry in self._entries], sample, scale, section, transform)
+        self.shapes = [tuple(self._entries[view].shape[1:]) for view in self.data]
+        if sample and (frozen := sum(self._entries[view].frozen for view in self.data)):
+            logger.warning("%d latents in %s are imported samples, whose noise is frozen.", frozen, self.cache.folder)
+
+    def _latent(self, view: int) -> tuple[Geometry, torch.Tensor, torch.Tensor]:
+        entry, mu, sigma = self.cache.read(self._files[view])
+        return entry.geometry, mu, sigma
+
+    def _moments(self) -> Iterable[Moments]:
+        return (entry.moments for entry in self._entries)
+
+
+class OnTheFlyDataset(_Latents):
+    """
+    The items that `LatentDataset` would give after encoding these inputs, but encoded on every read.
+
+    Args:
+        inputs: files, folders and datalists.
+        encode: from images ``[1, 1, X, Y, Z]`` to μ and σ, such as ``functools.partial(runtime.encode, vae)``.
+        modality: for every scan whose datalist entry names none.
+        dataset_dir: the folder that a datalist's relative paths start from; by default the datalist's own.
+        preprocessing: by default ``Preprocessing()``.
+        flips: further views of each scan, such as ``["x"]``.
+        downsampling: how many times smaller a latent is than its image, along each axis.
+        sample: as for `LatentDataset`.
+        scale: likewise. Finding 1 / std encodes every scan once, here and now.
+        section: likewise.
+        transform: likewise.
+    """
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        encode: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]],
+        *,
+        modality: str | None = None,
+        dataset_dir: str | os.PathLike | None = None,
+        preprocessing: Preprocessing | None = None,
+        flips: Sequence[str] = (),
+        downsampling: int = 4,
+        sample: bool = True,
+        scale: bool | float = True,
+        section: str | None = None,
+        transform: Callable | None = None,
+    ) -> None:
+        scans = find_scans(inputs, modality, dataset_dir)
+        super().__init__([(s, flip) for s in scans for flip in parse_flips(flips)], sample, scale, section, transform)
+        self._encode = encode
+        self._preprocessing = preprocessing or Preprocessing()
+        for scan in scans:
+            scan.checked_modality()
+        sizes = [self._preprocessing.padded_size(self._views[view][0]) for view in self.data]
+        self.shapes = [tuple(length // downsampling for length in size) for size in sizes]
+        _ = self.scale_factor  # Once, rather than in every worker of every epoch.
+
+    def _latent(self, view: int) -> tuple[Geometry, torch.Tensor, torch.Tensor]:
+        scan, flip = self._views[view]
+        image, geometry = flip_view(*self._preprocessing(scan), flip)
+        with torch.no_grad():
+            mu, sigma = (tensor[0].to("cpu", torch.float32, copy=True) for tensor in self._encode(image[None]))
+        if not (mu.isfinite().all() and sigma.isfinite().all()):
+            raise ScanError(f"{scan.path} has NaN or infinite values in its latent. Check the weights and precision.")
+        return geometry, mu, sigma
+
+    def _moments(self) -> Iterable[Moments]:
+        return (Moments.of(*self._latent(view)[1:]) for view in range(len(self._views)))
+
+
+def _datalist_fields(scan: Scan) -> dict[str, Any]:
+    return {f"datalist_{key}" if key in _OWN_FIELDS else key: value for key, value in scan.fields.items()}

@@ -1,0 +1,75 @@
+"""Batches of latents that can be stacked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import Sampler
+
+__all__ = ["ShapeBatchSampler"]
+
+
+class ShapeBatchSampler(Sampler[list[int]]):
+    """
+    Batches whose latents have one shape, with the same number of batches for every rank.
+
+    Every item comes up in every epoch, so a shape's last batch may be smaller. Where the batches don't divide evenly
+    among the ranks, the first few are repeated. The order depends on the seed and on `set_epoch` alone.
+
+    Args:
+        dataset: one with ``shapes``, such as `LatentDataset`.
+        batch_size: the most items in a batch.
+        shuffle: whether to mix the items of a shape, and the batches.
+        seed: of the shuffling. It must be the same on every rank.
+        num_replicas: how many share the batches; by default the world size.
+        rank: which of them this is; by default the process's rank.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        shuffle: bool = True,
+        seed: int = 0,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+    ) -> None:
+        distributed = dist.is_available() and dist.is_initialized()
+        if num_replicas is None:
+            num_replicas = dist.get_world_size() if distributed else 1
+        if rank is None:
+            rank = dist.get_rank() if distributed else 0
+        if batch_size < 1:
+            raise ValueError(f"batch_size must be at least 1, but it is {batch_size}.")
+        if not 0 <= rank < num_replicas:
+            raise ValueError(f"rank must be from 0 to num_replicas - 1 = {num_replicas - 1}, but it is {rank}.")
+        self.batch_size, self.shuffle, self.seed = batch_size, shuffle, seed
+        self.num_replicas, self.rank = num_replicas, rank
+        self.epoch = 0
+        self._groups: dict[tuple[int, ...], list[int]] = {}
+        for index, shape in enumerate(dataset.shapes):
+            self._groups.setdefault(tuple(shape), []).append(index)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next pass, as with `DistributedSampler`."""
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        batches = sum(math.ceil(len(group) / self.batch_size) for group in self._groups.values())
+        return math.ceil(batches / self.num_replicas)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        generator = torch.Generator().manual_seed(self.seed + self.epoch)
+
+        def ordered(items: list) -> list:
+            return [items[i] for i in torch.randperm(len(items), generator=generator)] if self.shuffle else items
+
+        groups = [ordered(group) for group in self._groups.values()]
+        size = self.batch_size
+        batches = ordered([group[start : start + size] for group in groups for start in range(0, len(group), size)])
+        for step in range(len(self)):
+            yield batches[(step * self.num_replicas + self.rank) % len(batches)]
