@@ -1,4 +1,4 @@
-"""Writing a file so that nobody ever sees half of it."""
+"""Writing files in a folder that other processes write to, and sweep, at the same time."""
 
 from __future__ import annotations
 
@@ -7,36 +7,38 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-__all__ = ["leftovers", "write_atomically"]
+from monai_ext.files import atomic_path
 
-_SUFFIX = ".partial"
+__all__ = ["create_atomically", "leftovers", "write_atomically"]
+
+_PARTIAL = ".partial-"
 
 
-def write_atomically(path: Path, data: bytes, overwrite: bool = True) -> None:
-    """Put `data` at `path`, whole or not at all. Without `overwrite`, the first of several writers wins."""
+def write_atomically(path: Path, data: bytes) -> None:
+    """Put `data` at `path`, whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}{_SUFFIX}")
+    # Whoever sweeps up leftovers can't tell a live writer from a killed one, so the live one writes again.
+    for _ in range(10):
+        with suppress(FileNotFoundError):
+            with atomic_path(path) as partial:
+                partial.write_bytes(data)
+            return
+    raise FileNotFoundError(f"{path} can't be written: something keeps deleting its unfinished file.")
+
+
+def create_atomically(path: Path, data: bytes) -> None:
+    """As `write_atomically`, but of several writers the first wins, and the others change nothing."""
+    whole = path.with_name(f"{_PARTIAL}{uuid.uuid4().hex}")
+    write_atomically(whole, data)
     try:
-        while True:
-            with partial.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            # Whoever sweeps up leftovers can't tell a live writer from a killed one, so the live one writes again.
-            with suppress(FileNotFoundError):
-                return os.replace(partial, path) if overwrite else _create(partial, path)
+        os.link(whole, path)
+    except OSError:  # Either it exists, or this file system has no hard links.
+        if not path.exists():
+            os.replace(whole, path)
     finally:
-        partial.unlink(missing_ok=True)
+        whole.unlink(missing_ok=True)
 
 
 def leftovers(folder: Path) -> list[Path]:
     """The unfinished files in a folder. Deleting them is safe at any time."""
-    return sorted(folder.glob(f".*{_SUFFIX}"))
-
-
-def _create(partial: Path, path: Path) -> None:
-    try:
-        os.link(partial, path)
-    except OSError:  # Either it exists, or this file system has no hard links.
-        if not path.exists():
-            os.replace(partial, path)
+    return sorted(folder.glob(f"{_PARTIAL}*"))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from monai_ext.data.atomic import leftovers, write_atomically
+from monai_ext.data.atomic import create_atomically, leftovers, write_atomically
 from monai_ext.data.cache_format import dump_entry, dump_settings, load_entry, load_header, load_settings
 from monai_ext.data.entry import Entry, Settings, scale_factor_of
 from monai_ext.data.errors import CacheError, DamageError, ScanError
@@ -53,8 +53,20 @@ class LatentCache:
 
     def entries(self) -> dict[Path, Entry]:
         """Every entry by its file, in the order of their sources. Only headers are read; a damaged one raises."""
-        entries = [(file, self.header(file)) for file in self.files()]
-        return dict(sorted(entries, key=lambda pair: (str(pair[1].scan.path), pair[1].flip)))
+        entries, damaged = self.survey()
+        if damaged:
+            raise next(iter(damaged.values()))
+        return entries
+
+    def survey(self) -> tuple[dict[Path, Entry], dict[Path, DamageError]]:
+        """As `entries`, but the files whose header is damaged are set apart, each with its error."""
+        entries, damaged = {}, {}
+        for file in self.files():
+            try:
+                entries[file] = self.header(file)
+            except DamageError as error:
+                damaged[file] = error
+        return dict(sorted(entries.items(), key=lambda pair: (str(pair[1].scan.path), pair[1].flip))), damaged
 
     def header(self, file: Path) -> Entry:
         """What one of `files` says about its latent."""
@@ -92,8 +104,8 @@ class WritableCache(LatentCache):
         try:
             present = load_settings(file)
         except (FileNotFoundError, DamageError) as error:
-            restored = dump_settings(_settings_of_entries(folder) or settings)
-            write_atomically(file, restored, overwrite=isinstance(error, DamageError))
+            write = write_atomically if isinstance(error, DamageError) else create_atomically
+            write(file, dump_settings(_settings_of_entries(folder) or settings))
             present = load_settings(file)
         if present != settings:
             if not replace:
@@ -112,13 +124,13 @@ class WritableCache(LatentCache):
         key = hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
         return self.folder / _ENTRIES / f"{name}-{key}{'.' if flip else ''}{flip}{_SUFFIX}"
 
-    def views(self) -> dict[Path, list[str]]:
-        """The flips that are present, even if damaged, by the file that a scan's unflipped view has or would have."""
-        views: dict[Path, list[str]] = {}
+    def views(self) -> dict[Path, dict[str, Path]]:
+        """The files that are present, by `file_of` their source and then by flip. None is read."""
+        views: dict[Path, dict[str, Path]] = {}
         for file in self.files():
             key, _, flip = file.stem.partition(".")
             if set(flip) <= set("xyz"):
-                views.setdefault(file.with_name(key + _SUFFIX), []).append(flip)
+                views.setdefault(file.with_name(key + _SUFFIX), {})[flip] = file
         return views
 
     def write(self, entry: Entry, mu: torch.Tensor, sigma: torch.Tensor) -> None:

@@ -83,15 +83,8 @@ def _record(path: Path, file: Any) -> dict[str, Any]:
 
 def _parse(record: dict[str, Any]) -> tuple[Entry, Settings]:
     listed = record["scan"]
-    datalist = listed["datalist"] and Path(listed["datalist"])
-    scan = Scan(
-        Path(listed["path"]),
-        Path(listed["root"]),
-        listed["modality"],
-        (*listed["sections"],),
-        listed["fields"],
-        datalist,
-    )
+    paths = {key: listed[key] and Path(listed[key]) for key in ("path", "root", "datalist", "dataset_dir")}
+    scan = Scan(modality=listed["modality"], sections=tuple(listed["sections"]), fields=listed["fields"], **paths)
     entry = Entry(
         scan=scan,
         content=Content(**record["content"]),

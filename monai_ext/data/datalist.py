@@ -34,7 +34,7 @@ def read_datalist(path: Path, modality: str | None = None, dataset_dir: Path | N
         modality: for the entries that name none. Failing that, the datalist's own ``modality`` holds.
         dataset_dir: the folder that relative paths start from; by default the datalist's.
     """
-    document = _parse(path)
+    document, folder = _parse(path), dataset_dir or path.parent
     if isinstance(document, dict):
         modality = modality or _shared_modality(document)
     scans = []
@@ -49,8 +49,9 @@ def read_datalist(path: Path, modality: str | None = None, dataset_dir: Path | N
                     f'{path}: entry {number} of "{section}" must be a path, or have one path as its "image", '
                     f"but it is {json.dumps(item, ensure_ascii=False)}."
                 )
-            file = locate(image, dataset_dir or path.parent)
-            scans.append(Scan(file, file.parent, _take(fields, "modality") or modality, (section,), fields, path))
+            file = locate(image, folder)
+            own_modality = _take(fields, "modality")
+            scans.append(Scan(file, file.parent, own_modality or modality, (section,), fields, path, folder))
     if not scans:
         raise ValueError(f'{path} lists no scans. A datalist looks like {{"training": [{{"image": "a.nii.gz"}}]}}.')
     return scans

@@ -29,7 +29,7 @@ __all__ = ["LatentDataset", "OnTheFlyDataset"]
 logger = logging.getLogger(__name__)
 
 _OWN_FIELDS = frozenset(
-    "image spacing affine extent padded_size original_size original_affine modality id source datalist flip".split()
+    "image spacing affine extent padded_size original_size original_affine modality id source dataset_dir flip".split()
 )
 
 
@@ -99,7 +99,7 @@ class _Latents(Dataset):
             "modality": scan.checked_modality(),
             "id": scan.path.relative_to(self._root).as_posix() + (f":flip-{flip}" if flip else ""),
             "source": str(scan.path),
-            "datalist": str(scan.datalist or ""),
+            "dataset_dir": str(scan.dataset_dir or ""),
             "flip": flip,
             **deepcopy(_datalist_fields(scan)),
         }

@@ -30,7 +30,7 @@ class LoadAlignedLabeld(MapTransform):
 
     Args:
         keys: the fields that hold such paths.
-        dataset_dir: the folder that relative paths start from; by default the datalist's.
+        dataset_dir: the folder that relative paths start from; by default the one that the scans' paths started from.
         allow_missing_keys: pass over items without the field.
     """
 
@@ -45,7 +45,7 @@ class LoadAlignedLabeld(MapTransform):
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         item = dict(data)
-        folder = Path(self.dataset_dir) if self.dataset_dir else Path(item["datalist"]).parent
+        folder = Path(self.dataset_dir or item["dataset_dir"])
         for key in self.key_iterator(item):
             item[key] = _align(locate(os.fspath(item[key]), folder), item)
         return item

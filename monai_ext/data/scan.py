@@ -25,6 +25,7 @@ class Scan:
         sections: the sections of the datalist that list it. A scan listed in no section is for training.
         fields: the other fields of its datalist entry.
         datalist: the datalist's path, if it came from one.
+        dataset_dir: the folder that the datalist's relative paths start from.
     """
 
     path: Path
@@ -33,6 +34,7 @@ class Scan:
     sections: tuple[str, ...] = ("training",)
     fields: dict[str, Any] = field(default_factory=dict)
     datalist: Path | None = None
+    dataset_dir: Path | None = None
 
     def checked_modality(self) -> str:
         """The modality's name in `MODALITIES`."""

@@ -1,0 +1,87 @@
+"""Recognising scans that have moved, so that they keep their entries."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from monai_ext.data.cache import WritableCache
+from monai_ext.data.entry import Entry
+from monai_ext.data.errors import DamageError
+from monai_ext.data.files import Content, stat_of
+from monai_ext.data.scan import Scan
+
+__all__ = ["follow_moves"]
+
+
+def follow_moves(cache: WritableCache, scans: Sequence[Scan]) -> list[Entry]:
+    """Hand the entries of moved scans to their new paths. Returns one entry for each cached scan that isn't listed."""
+    views = cache.views()
+    places = {cache.file_of(scan.path): scan.path for scan in scans}
+    strays: dict[Path, Entry] = {}
+    for place in sorted(views.keys() - places.keys()):
+        with suppress(DamageError, FileNotFoundError):
+            strays[place] = cache.header(views[place][min(views[place])])
+
+    new = [path for place, path in places.items() if place not in views]
+    moves = _by_content(new, strays)
+    moves |= _by_folder([path for path in new if path not in moves], strays, moves)
+    for path, place in moves.items():
+        del strays[place]
+        for flip, file in views[place].items():
+            with suppress(FileNotFoundError):  # Another writer was faster.
+                os.replace(file, cache.file_of(path, flip))
+    return list(strays.values())
+
+
+def _by_content(new: Sequence[Path], strays: Mapping[Path, Entry]) -> dict[Path, Path]:
+    """A file with an entry's content is that entry's scan if it has the same name, or if the old file is gone."""
+    by_digest = defaultdict(list)
+    hints = set()
+    for place, entry in strays.items():
+        name = entry.scan.path.name if os.path.exists(entry.scan.path) else None
+        by_digest[entry.content.sha256].append((place, name))
+        hints.add((entry.content.size, name))
+
+    moves = {}
+    for path in new if strays else ():
+        with suppress(OSError):  # Reported when its turn comes.
+            size = stat_of(path)[0]
+            if (size, None) in hints or (size, path.name) in hints:
+                twins = by_digest[Content.of(path).sha256]
+                if candidates := [twin for twin in twins if twin[1] in (None, path.name)]:
+                    best = max(candidates, key=lambda twin: _shared_ending(strays[twin[0]].scan.path, path))
+                    twins.remove(best)
+                    moves[path] = best[0]
+    return moves
+
+
+def _by_folder(new: Sequence[Path], strays: Mapping[Path, Entry], moves: Mapping[Path, Path]) -> dict[Path, Path]:
+    """A scan that changed while its folder moved is known by its place among those that didn't change."""
+    folders = Counter(pair for path, place in moves.items() for pair in _folders(strays[place].scan.path, path))
+    taken = set(moves.values())
+    left = {entry.scan.path: place for place, entry in strays.items() if place not in taken}
+    found = {}
+    for (old_folder, new_folder), unchanged in folders.most_common():
+        olds = {
+            path: old
+            for path in new
+            if path.is_relative_to(new_folder) and (old := old_folder / path.relative_to(new_folder)) in left
+        }
+        # Two folders that still stand side by side and have only a few files in common are two datasets.
+        if unchanged > len(olds) or not old_folder.exists():
+            found |= {path: left.pop(old) for path, old in olds.items() if path not in found}
+    return found
+
+
+def _shared_ending(old: Path, new: Path) -> int:
+    return len(os.path.commonprefix([old.parts[::-1], new.parts[::-1]]))
+
+
+def _folders(old: Path, new: Path) -> Iterator[tuple[Path, Path]]:
+    """The folder that moved, before and after, if the file kept its name."""
+    if old != new and (shared := _shared_ending(old, new)):
+        yield old.parents[shared - 1], new.parents[shared - 1]
