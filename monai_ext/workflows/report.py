@@ -1,0 +1,37 @@
+"""What became of each input of a job."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+__all__ = ["FailedInputsError", "Report"]
+
+
+@dataclass
+class Report:
+    """
+    Attributes:
+        done: by each input's path, what was done for it, such as ``"encoded"``, ``"updated"`` or ``"unchanged"``.
+        failed: by each input's path, why nothing could be done.
+    """
+
+    done: dict[str, str] = field(default_factory=dict)
+    failed: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        counts = Counter(self.done.values()) + Counter(failed=len(self.failed))
+        return ", ".join(f"{count} {outcome}" for outcome, count in counts.items()) or "nothing to do"
+
+
+class FailedInputsError(RuntimeError):
+    """Some inputs failed, and all others are done. `report` says which and why."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        paths = sorted(self.report.failed)
+        shown = paths if len(paths) <= 20 else [*paths[:20], "…"]
+        return "\n  ".join([f"{len(paths)} of {len(paths) + len(self.report.done)} inputs failed:", *shown])
