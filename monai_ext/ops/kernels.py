@@ -1,0 +1,50 @@
+"""Which kernel runs a convolution, and in which precision."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from monai_ext.ops.direct import DirectKernel
+from monai_ext.ops.geometry import ConvKind
+from monai_ext.ops.norm import wide
+from monai_ext.ops.winograd import WinogradKernel
+
+Kernel = DirectKernel | WinogradKernel
+
+# On fewer output voxels, transforming the weight costs more than the saved multiplications.
+_WINOGRAD_VOXELS = 2048
+_WINOGRAD_CHANNELS = 16
+
+
+@cache
+def cpu_flags() -> frozenset[str] | None:
+    """The instruction sets of this processor, or None where the system doesn't list them."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return None
+    return frozenset(flag for line in lines if line.startswith(("flags", "Features")) for flag in line.split())
+
+
+def arithmetic(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The precision in which to convolve activations that are stored as `dtype`.
+
+    Winograd's transforms need float32, and save more than 16-bit arithmetic does on a CPU without matrix units.
+    """
+    has_matrix_units = device.type != "cpu" or (dtype == torch.bfloat16 and "amx_bf16" in (cpu_flags() or ()))
+    return dtype if has_matrix_units else wide(dtype)
+
+
+def choose_kernel(
+    kind: ConvKind, in_channels: int, out_shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> type[Kernel]:
+    """Winograd's kernel where it has been measured to win, and PyTorch's everywhere else."""
+    applies = kind in (ConvKind.SAME, ConvKind.UP) and len(out_shape) == 5 and dtype == wide(dtype)
+    voxels, channels = out_shape[0] * math.prod(out_shape[2:]), max(in_channels, out_shape[1])
+    wins = device.type == "cpu" and voxels >= _WINOGRAD_VOXELS and channels >= _WINOGRAD_CHANNELS
+    return WinogradKernel if applies and wins else DirectKernel

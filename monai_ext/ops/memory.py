@@ -1,0 +1,68 @@
+"""Allocation of activations and work buffers."""
+
+from __future__ import annotations
+
+import math
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+
+
+def strides_of(shape: Sequence[int], order: Sequence[int]) -> list[int]:
+    """The strides of a dense tensor whose dimensions lie in memory in `order`, outermost first."""
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim] = step
+        step = step * shape[dim]
+    return strides
+
+
+def channels_last(ndim: int) -> list[int]:
+    return [0, *range(2, ndim), 1]
+
+
+def tensor_on(pages: mmap.mmap, shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A tensor on mapped memory. It is not a view, because autograd restricts the views that a function returns."""
+    storage = torch.frombuffer(pages, dtype=dtype).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides_of(shape, order))
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An uninitialised channels-last tensor.
+
+    On Linux a large one is mapped directly. Huge pages make its first write five times cheaper, and its memory goes
+    back to the system when it dies instead of fragmenting the heap, which makes the peak predictable.
+    """
+    order = channels_last(len(shape)) if len(shape) > 1 else [0]
+    size = math.prod(shape) * dtype.itemsize
+    if device.type == "cpu" and size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # No huge pages in this kernel, or no memory, which PyTorch's error explains better.
+            pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            pages.madvise(mmap.MADV_HUGEPAGE)
+            return tensor_on(pages, shape, order, dtype)
+    return torch.empty_strided(shape, strides_of(shape, order), dtype=dtype, device=device)
+
+
+class Buffer:
+    """Work space that is reused from box to box. Each request invalidates the one before."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self._data = torch.empty(0, dtype=dtype, device=device)
+
+    def take(self, *shape: int) -> Tensor:
+        """A contiguous tensor."""
+        return self._strided(shape, range(len(shape)))
+
+    def volume(self, shape: Sequence[int]) -> Tensor:
+        """A channels-last tensor `[N, C, ...]`."""
+        return self._strided(shape, channels_last(len(shape)))
+
+    def _strided(self, shape: Sequence[int], order: Sequence[int]) -> Tensor:
+        if math.prod(shape) > self._data.numel():
+            self._data = empty([math.prod(shape)], self._data.dtype, self._data.device)
+        return self._data.as_strided(shape, strides_of(shape, order))

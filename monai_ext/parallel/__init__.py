@@ -1,0 +1,5 @@
+"""Running one volume in pieces: in slabs, across ranks, or within a memory budget."""
+
+from monai_ext.parallel.layout import Layout, RankError, init_layout
+
+__all__ = ["Layout", "RankError", "init_layout"]

@@ -1,0 +1,105 @@
+"""A pass on tensors without data, to learn how much memory the real one needs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from monai_ext.ops.kernels import arithmetic, choose_kernel
+from monai_ext.ops.norm import wide
+from monai_ext.parallel.plan import Plan
+from monai_ext.parallel.runner import Runner
+from monai_ext.parallel.stage import Operands, Stage
+
+# What the maths libraries and the heap keep for themselves, beyond the tensors counted here.
+_ALLOWANCE = 12_000_000
+# The system maps a file in pieces of up to 2 MiB, so a slab drags in that much at each end.
+_MAPPING_SLACK = 4 << 20
+
+
+class _Step(NamedTuple):
+    fixed: int
+    """The bytes that are on the device in any case."""
+    volumes: list[tuple[int, int]]
+    """For each live activation, its size, and how much of it is in memory if it is parked."""
+
+
+class Rehearsal(Runner):
+    """Notes what would be in memory at each step of an inference pass.
+
+    Python's own reference counts tell which activations are alive, so the estimate follows the network's code.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self._steps: list[_Step] = []
+        self._live = WeakIdKeyDictionary()
+
+    def peak(self, above: float = math.inf) -> int:
+        """The memory needed if activations of more bytes than `above` are parked."""
+        return _ALLOWANCE + max(
+            fixed + sum(size if size <= above else min(size, part) for size, part in volumes)
+            for fixed, volumes in self._steps
+        )
+
+    def disk(self, above: float) -> int:
+        """The scratch space needed for that."""
+        return max(sum(size for size, _ in volumes if size > above) for _, volumes in self._steps)
+
+    def thresholds(self) -> list[int]:
+        """The values of `above` that make a difference, from parking nothing to parking all."""
+        return sorted({0, *(size for _, volumes in self._steps for size, _ in volumes)}, reverse=True)
+
+    def stage(self, stage: Stage, operands: Operands) -> Tensor:
+        plan, x = self.plan, operands.x
+        shape, axis, shared = operands.output_shape(stage.kind), plan.dim + 2, plan.ranks is not None
+        tiling = plan.tiling(stage.kind, x.shape, shape[1], (shared, shared))
+        box, window = [*shape[:2], *tiling.largest[0]], [*x.shape[:2], *tiling.largest[1]]
+        dtype = arithmetic(plan.dtype, plan.device)
+        kernel = choose_kernel(stage.kind, x.shape[1], shape, dtype, plan.device)
+        fixed = kernel.work_size(stage.kind, operands.weight.shape, window, box) * dtype.itemsize
+        fixed += math.prod(window) * wide(dtype).itemsize * (1 if plan.device.type == "cpu" else 2)
+        fixed += self._size(box) * (max(tiling.reach, 1) if stage.spare == "x" else 1)
+        if stage.groups:  # Every box's moments, and the temporaries that merge them.
+            fixed += 6 * len(tiling) * math.prod(x.shape[:2]) * torch.float64.itemsize
+        if shared:  # Halos on their way out and in.
+            fixed += 2 * sum(stage.kind.halo) * self._size(x.shape) // x.shape[axis]
+
+        out = getattr(operands, stage.spare) if stage.spare else self._empty(shape)
+        if stage.final:  # With a group, the whole follows, and one more share on its way there.
+            fixed += self._size(shape) * (1 if plan.ranks is None else len(plan.ranks.shares) + 2)
+        else:
+            self._live[out] = None
+        planes = {id(operands.residual): box[axis], id(out): box[axis], id(x): window[axis]}
+        if out is x:  # Waiting results are written up to two slabs back.
+            planes[id(x)] += 2 * box[axis]
+        self._note(fixed, planes)
+        return out
+
+    def attend(self, qkv: Tensor, scale: float) -> Tensor:
+        # Every query reads every key, so nothing can be parked: all three, their copies as tokens, and the result.
+        out = self._empty([qkv.shape[0], qkv.shape[1] // 3, *qkv.shape[2:]])
+        gathered = 0 if self.plan.ranks is None else 4 * len(self.plan.ranks.shares)
+        self._note(self._size(out.shape) * (7 + gathered), {})
+        self._live[out] = None
+        return out
+
+    def _empty(self, shape: Sequence[int]) -> Tensor:
+        return torch.empty(shape, dtype=self.plan.dtype, device="meta")
+
+    def _size(self, shape: Sequence[int]) -> int:
+        return math.prod(shape) * self.plan.dtype.itemsize
+
+    def _note(self, fixed: int, planes: dict[int, int]) -> None:
+        volumes = []
+        for volume in self._live:
+            size, part = self._size(volume.shape), 0
+            if id(volume) in planes and self.plan.device.type == "cpu":  # A GPU sees parked data box by box.
+                part = size * planes[id(volume)] // volume.shape[self.plan.dim + 2] + _MAPPING_SLACK
+            volumes.append((size, part))
+        self._steps.append(_Step(fixed, volumes))
