@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from monai_ext.ops.norm import wide
+from monai_ext.parallel.layout import RankError
 from monai_ext.parallel.ranks import all_gather
 
 _MESSAGE_BYTES = 512
@@ -45,6 +47,19 @@ def check_values(x: Tensor, weights: Iterable[Tensor], group: dist.ProcessGroup,
             f"Ranks 0 and {rank} of spatial_group hold different weights. Load the same ones, build the network "
             "from the same seed, or wrap it in DistributedDataParallel."
         )
+
+
+@contextmanager
+def failing_together(group: dist.ProcessGroup | None, device: torch.device) -> Iterator[None]:
+    """Raise on every rank if the body raises on any."""
+    failed = True
+    try:
+        yield
+        failed = False
+    finally:
+        failures = [] if group is None else all_gather(torch.tensor([int(failed)], device=device), group).tolist()
+    if [1] in failures:
+        raise RankError(f"Rank {failures.index([1])} of spatial_group can't run this volume: see its error.")
 
 
 def _digest(x: Tensor, dims: list[int]) -> Tensor:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from monai_ext.parallel.plan import Plan
 from monai_ext.parallel.rehearsal import Rehearsal
 from monai_ext.parallel.scratch import Scratch
+from monai_ext.parallel.sizes import format_size
 
 _SHRINKS = (1, 2, 4, 8, 16, 32, 64)
 
@@ -56,3 +57,10 @@ def options(
         for above in rehearsal.thresholds():
             parking = replace(smaller, scratch=Scratch(folder, above))
             yield Option(parking, rehearsal.peak(above) + reserve, rehearsal.disk(above))
+
+
+def too_small(limit: int, shape: Sequence[int], minimum: int) -> ValueError:
+    return ValueError(
+        f"max_memory is {format_size(limit) if limit >= 1e6 else f'{limit} bytes'}, which is too small for an input of "
+        f"shape {tuple(shape)}. The smallest budget that would do is {format_size(minimum)}."
+    )

@@ -1,0 +1,1 @@
+"""Speed and memory beside MONAI, measured in one run. `python -m benchmarks --help` says how."""

@@ -1,0 +1,64 @@
+"""The work that the network's benchmarks measure: the MAISI config, ours or MONAI's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from monai.apps.generation.maisi.networks.autoencoderkl_maisi import AutoencoderKlMaisi as MonaiMaisi
+
+from benchmarks.harness import Figures, Row
+from monai_ext.networks import AutoencoderKlMaisi
+
+MAISI: dict[str, Any] = {
+    "spatial_dims": 3,
+    "in_channels": 1,
+    "out_channels": 1,
+    "num_res_blocks": (2, 2, 2),
+    "num_channels": (64, 128, 256),
+    "attention_levels": (False, False, False),
+    "latent_channels": 4,
+    "dim_split": 1,
+}
+OURS: dict[str, Any] = {"network": AutoencoderKlMaisi}
+BASELINE: dict[str, Any] = {"network": MonaiMaisi, "num_splits": 1, "save_mem": False, "norm_float16": False}
+
+
+def input_shape(step: str, size: Sequence[int]) -> tuple[int, ...]:
+    return (1, 4, *(length // 4 for length in size)) if step == "decode" else (1, 1, *size)
+
+
+def prepare(
+    device: str, step: str, size: Sequence[int], settings: dict[str, Any], autocast: torch.dtype | None = None
+) -> Callable[[], object]:
+    """`encode`, `decode`, `reconstruct` or `train` for an image of this size, warmed up on a tiny one."""
+    torch.manual_seed(0)
+    torch.backends.cudnn.allow_tf32 = False
+    settings = dict(settings)
+    vae = settings.pop("network")(**MAISI, **settings).to(device)
+
+    def work(x: torch.Tensor) -> None:
+        with torch.autocast(x.device.type, autocast, enabled=autocast is not None):
+            if step != "train":
+                with torch.no_grad():
+                    getattr(vae, step)(x)
+                return
+            image, mu, sigma = vae(x)
+        divergence = 0.5 * (mu.square() + sigma.square() - 2 * sigma.log() - 1).sum()
+        ((image - x).abs().mean() + 1e-7 * divergence).backward()
+        vae.zero_grad()
+
+    # MONAI's split needs 12 planes for each slab.
+    planes = 12 * settings["num_splits"] if isinstance(vae, MonaiMaisi) and settings["num_splits"] > 1 else 16
+    work(torch.rand(input_shape(step, (16, planes, 16)), device=device))
+    x = torch.rand(input_shape(step, size), device=device)
+    return lambda: work(x)
+
+
+def compare(
+    work: str, ours: Figures, peer: Figures, speed: float | None = None, peak: float | None = None
+) -> Iterator[Row]:
+    """Rows for time and for memory, with the least speed-up and the largest share of the peak that are aimed at."""
+    yield Row(work, "time", ours.seconds, peer.seconds, "s", at_least=speed)
+    yield Row(work, "peak", ours.peak / 1e6, peer.peak / 1e6, "MB", at_most=peak)

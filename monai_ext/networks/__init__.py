@@ -1,0 +1,5 @@
+"""The autoencoder."""
+
+from monai_ext.networks.autoencoder import AutoencoderKlMaisi
+
+__all__ = ["AutoencoderKlMaisi"]

@@ -1,0 +1,82 @@
+"""Checks of the autoencoder's arguments and inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+
+def integer(name: str, value: Any, minimum: int | None = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or (minimum is not None and int(value) < minimum):
+        bound = "" if minimum is None else f" of at least {minimum}"
+        raise ValueError(f"{name} is {value!r}, but it must be an integer{bound}.")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):  # The text "false" would count as true.
+        raise ValueError(f"{name} is {value!r}, but it must be True or False.")
+    return bool(value)
+
+
+def _per_level(name: str, values: Any, levels: int | None) -> list:
+    if isinstance(values, str) or not hasattr(values, "__len__") or len(values) == 0:
+        raise ValueError(f"{name} is {values!r}, but it must be a list with one entry for each level.")
+    if levels is not None and len(values) != levels:
+        raise ValueError(f"{name} is {values!r}, but it needs one entry for each of the {levels} in num_channels.")
+    return list(values)
+
+
+def checked_architecture(
+    *, num_res_blocks: Any, num_channels: Any, attention_levels: Any, norm_eps: Any, **scalars: Any
+) -> dict[str, Any]:
+    """The arguments that define the architecture, in plain types that JSON can hold."""
+    counts = ("spatial_dims", "in_channels", "out_channels", "latent_channels", "norm_num_groups")
+    config: dict[str, Any] = {name: (integer if name in counts else flag)(name, v) for name, v in scalars.items()}
+    if config["spatial_dims"] > 3:
+        raise ValueError(f"spatial_dims is {config['spatial_dims']}, but it must be 1, 2 or 3.")
+    if not isinstance(norm_eps, Real) or not float(norm_eps) >= 0:
+        raise ValueError(f"norm_eps is {norm_eps!r}, but it must be a small positive number, such as 1.0e-6.")
+
+    channels = [integer("An entry of num_channels", n) for n in _per_level("num_channels", num_channels, None)]
+    if any(n % config["norm_num_groups"] for n in channels):
+        raise ValueError(
+            f"num_channels is {channels}, but every entry must be a multiple of norm_num_groups, which is "
+            f"{config['norm_num_groups']}."
+        )
+    if isinstance(num_res_blocks, Integral):
+        num_res_blocks = [num_res_blocks] * len(channels)
+    blocks = _per_level("num_res_blocks", num_res_blocks, len(channels))
+    attention = _per_level("attention_levels", attention_levels, len(channels))
+    return config | {
+        "num_channels": channels,
+        "num_res_blocks": [integer("An entry of num_res_blocks", n, 0) for n in blocks],
+        "attention_levels": [flag("An entry of attention_levels", level) for level in attention],
+        "norm_eps": float(norm_eps),
+    }
+
+
+def check_shape(shape: Sequence[int], spatial_dims: int, channels: int, grain: int) -> None:
+    if len(shape) != spatial_dims + 2:
+        layout = ", ".join(["batch", "channels", *"XYZ"[:spatial_dims]])
+        raise ValueError(f"The input has the shape {tuple(shape)}, but it must be [{layout}].")
+    if shape[1] != channels:
+        raise ValueError(f"The input has the shape {tuple(shape)}, but its channels (dimension 1) must be {channels}.")
+    if shape[0] == 0:
+        raise ValueError(f"The input has the shape {tuple(shape)}, which is an empty batch.")
+    if any(length < grain for length in shape[2:]):
+        raise ValueError(
+            f"The input has the shape {tuple(shape)}, but every spatial axis must be at least {grain} long. Pad it."
+        )
+
+
+def check_type(x: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype) -> None:
+    """Check the input against the weights. `dtype` is the precision that they will run in."""
+    if x.device != weight.device:
+        raise ValueError(f"The input is on {x.device}, but the network is on {weight.device}. Move one with .to().")
+    castable = dtype != weight.dtype and x.is_floating_point() and x.dtype != torch.float64
+    if x.dtype != weight.dtype and not castable:
+        raise ValueError(f"The input is {x.dtype}, but the network is {weight.dtype}. Convert one with .to().")
