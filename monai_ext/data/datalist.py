@@ -27,16 +27,15 @@ _SECTIONS = {
 }
 
 
-def read_datalist(path: Path, modality: str | None = None, dataset_dir: Path | None = None) -> list[Scan]:
+def read_datalist(path: Path, dataset_dir: Path | None = None, share_modality: bool = True) -> list[Scan]:
     """
     Args:
         path: the datalist.
-        modality: for the entries that name none. Failing that, the datalist's own ``modality`` holds.
         dataset_dir: the folder that relative paths start from; by default the datalist's.
+        share_modality: give the ``modality`` at the datalist's top level to the entries that name none.
     """
     document, folder = _parse(path), dataset_dir or path.parent
-    if isinstance(document, dict):
-        modality = modality or _shared_modality(document)
+    modality = _shared_modality(document) if share_modality and isinstance(document, dict) else None
     scans = []
     for section, items in _sections(document):
         for number, item in enumerate(items, 1):

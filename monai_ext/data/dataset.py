@@ -28,9 +28,15 @@ __all__ = ["LatentDataset", "OnTheFlyDataset"]
 
 logger = logging.getLogger(__name__)
 
-_OWN_FIELDS = frozenset(
-    "image spacing affine extent padded_size original_size original_affine modality id source dataset_dir flip".split()
-)
+_GEOMETRY_FIELDS = {
+    "spacing": torch.float32,
+    "affine": torch.float64,
+    "extent": torch.int64,
+    "padded_size": torch.int64,
+    "original_size": torch.int64,
+    "original_affine": torch.float64,
+}
+_OWN_FIELDS = {"image", *_GEOMETRY_FIELDS, "modality", "id", "source", "dataset_dir", "flip"}
 
 
 class _Latents(Dataset):
@@ -90,12 +96,7 @@ class _Latents(Dataset):
             latent.addcmul_(sigma, torch.randn(latent.shape))
         item = {
             "image": latent.mul_(self.scale_factor),
-            "spacing": torch.tensor(geometry.spacing),
-            "affine": torch.tensor(geometry.affine, dtype=torch.float64),
-            "extent": torch.tensor(geometry.extent),
-            "padded_size": torch.tensor(geometry.padded_size),
-            "original_size": torch.tensor(geometry.original_size),
-            "original_affine": torch.tensor(geometry.original_affine, dtype=torch.float64),
+            **{name: torch.tensor(getattr(geometry, name), dtype=dtype) for name, dtype in _GEOMETRY_FIELDS.items()},
             "modality": scan.checked_modality(),
             "id": scan.path.relative_to(self._root).as_posix() + (f":flip-{flip}" if flip else ""),
             "source": str(scan.path),

@@ -39,23 +39,24 @@ def find_scans(inputs: Inputs, modality: str | None = None, dataset_dir: str | o
         )
     root = common_root(found)
     for scan in found:
-        scan = replace(scan, path=_main_path(scan.path), root=root)
+        scan = replace(scan, path=_main_path(scan.path))
         scans[scan.path] = _merge(scans[scan.path], scan) if scan.path in scans else scan
     if root in scans:  # A DICOM series is named after its folder.
-        scans = {path: replace(scan, root=root.parent) for path, scan in scans.items()}
-    return [scans[path] for path in sorted(scans, key=str)]
+        root = root.parent
+    ordered = (scans[path] for path in sorted(scans, key=str))
+    return [replace(scan, root=root, modality=scan.modality or modality) for scan in ordered]
 
 
 def _expand(path: Path, modality: str | None, dataset_dir: Path | None) -> list[Scan]:
     if path.is_dir():
         folder = path.resolve()
-        return [Scan(file, folder, modality) for file in _walk(folder, frozenset())]
+        return [Scan(file, folder) for file in _walk(folder, frozenset())]
     # A link keeps its own name: what it points to may be a nameless blob.
     path = path.parent.resolve() / path.name
     is_datalist = path.suffix.lower() in DATALIST_SUFFIXES
     if not path.exists() and (is_datalist or not split_suffix(path.name)[1]):
         raise ValueError(f"{path} doesn't exist.")
-    return read_datalist(path, modality, dataset_dir) if is_datalist else [Scan(path, path.parent, modality)]
+    return read_datalist(path, dataset_dir, not modality) if is_datalist else [Scan(path, path.parent)]
 
 
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:

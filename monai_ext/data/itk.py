@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from monai.utils import optional_import
 
-from monai_ext.data.errors import ScanError
+from monai_ext.data.errors import ScanError, naming
 from monai_ext.data.files import parts_of, split_suffix
 from monai_ext.data.nifti import DEFLATE_RATIO
 from monai_ext.data.volume import Volume
@@ -42,7 +42,7 @@ def open_itk(path: Path) -> Volume:
                 f"{path} is truncated, or its header is wrong: it claims {'×'.join(map(str, shape))} voxels, which "
                 "is more than the file holds. Copy or convert it again."
             )
-        return sitk.GetArrayFromImage(reader.Execute()).T.reshape(shape).astype(np.float32)
+        return _voxels(reader).T.reshape(shape).astype(np.float32)
 
     oriented = re.search(_ORIENTATION_KEYS, text, re.MULTILINE)
     doubts = () if oriented else ("has no orientation. It is taken to be LPS, so left and right may be swapped.",)
@@ -51,7 +51,6 @@ def open_itk(path: Path) -> Volume:
 
 def open_dicom(folder: Path) -> Volume:
     """Read the headers of the one DICOM series in a folder."""
-    sitk = _simpleitk(folder)
     readers = [_open(folder, file, "GDCMImageIO") for file in parts_of(folder)]
     if not readers:
         raise ScanError(f"{folder} is a folder without DICOM files. Name a scan's file or the folder of its series.")
@@ -77,7 +76,7 @@ def open_dicom(folder: Path) -> Volume:
 
     def read() -> np.ndarray:
         # Slice by slice, since each has a slope and an intercept of its own.
-        return np.concatenate([sitk.GetArrayFromImage(r.Execute()) for r in readers], dtype=np.float32).T
+        return np.concatenate([_voxels(reader) for reader in readers], dtype=np.float32).T
 
     return Volume(shape, affine, read)
 
@@ -93,12 +92,19 @@ def _open(scan: Path, file: Path, image_io: str) -> Any:
     reader = _simpleitk(scan).ImageFileReader()
     reader.SetImageIO(image_io)
     reader.SetFileName(str(file))
-    reader.ReadImageInformation()
+    with naming(file):
+        reader.ReadImageInformation()
     if (count := reader.GetNumberOfComponents()) > 1:
         raise ScanError(
             f"{scan} is a vector or RGB image with {count} values per voxel, but one is needed. Save the one you mean."
         )
     return reader
+
+
+def _voxels(reader: Any) -> np.ndarray:
+    file = Path(reader.GetFileName())
+    with naming(file):
+        return _simpleitk(file).GetArrayFromImage(reader.Execute())
 
 
 def _affine(reader: Any) -> np.ndarray:

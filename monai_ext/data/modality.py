@@ -29,6 +29,8 @@ MODALITIES = {
     "mri_mra_skull_stripped": 33,
 }
 
+_SPELLINGS = {"mr": "mri", "t1w": "t1", "t2w": "t2", "t1ce": "t1c", "t1gd": "t1c"}
+
 
 def parse_modality(text: str | None) -> str:
     """The name in `MODALITIES` for a spelling such as ``"CT"``, ``"MR"``, ``"MR-T1"`` or ``"FLAIR"``."""
@@ -37,7 +39,7 @@ def parse_modality(text: str | None) -> str:
             "the modality is missing. Give it as `--modality ct` or `--modality mr`, or in the datalist's entry."
         )
     words = re.split(r"[\s_-]+", str(text).strip().lower())
-    name = "_".join(["mri" if words[0] == "mr" else words[0], *words[1:]])
+    name = "_".join(_SPELLINGS.get(word, word) for word in words)
     for candidate in (name, f"mri_{name}"):
         if candidate in MODALITIES:
             return candidate

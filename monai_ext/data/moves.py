@@ -6,6 +6,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from monai_ext.data.cache import WritableCache
@@ -78,7 +79,8 @@ def _by_folder(new: Sequence[Path], strays: Mapping[Path, Entry], moves: Mapping
 
 
 def _shared_ending(old: Path, new: Path) -> int:
-    return len(os.path.commonprefix([old.parts[::-1], new.parts[::-1]]))
+    pairs = zip(reversed(old.parts), reversed(new.parts), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def _folders(old: Path, new: Path) -> Iterator[tuple[Path, Path]]:

@@ -103,7 +103,7 @@ def _read_voxels(path: Path, header: Any, shape: tuple[int, ...], offset: int) -
     if needed <= path.stat().st_size * (DEFLATE_RATIO if compressed else 1):
         # nibabel allocates whatever the header claims, and stops short of gzip's checksum at the end of the file.
         with (gzip.open if compressed else open)(path, "rb") as file:
-            while chunk := file.read(1 << 22):
+            while chunk := file.read(1 << 20):
                 data += chunk[: needed - len(data)]
     if len(data) < needed:
         raise ScanError(

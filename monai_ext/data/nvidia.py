@@ -12,11 +12,10 @@ import torch
 
 from monai_ext.data.atomic import write_atomically
 from monai_ext.data.entry import Entry, Settings
-from monai_ext.data.errors import ScanError
+from monai_ext.data.errors import ScanError, naming
 from monai_ext.data.geometry import Geometry
 from monai_ext.data.intensity import default_window
 from monai_ext.data.nifti import open_nifti, write_nifti
-from monai_ext.data.reading import naming
 from monai_ext.data.scan import Scan
 from monai_ext.data.volume import in_millimetres
 
@@ -62,7 +61,7 @@ def read_embedding(scan: Scan, channels: int, downsampling: int) -> tuple[torch.
         volume = open_nifti(scan.path)
         if volume.shape[3:] != ((channels,) if channels > 1 else ()):
             raise ScanError(
-                f"{scan.path} has the shape {list(volume.shape)}, but a latent of these weights is [X, Y, Z, {channels}]."
+                f"{scan.path} has the shape {list(volume.shape)}, but these weights need [X, Y, Z, {channels}]."
             )
         latent = torch.from_numpy(volume.read().reshape(*volume.shape[:3], channels)).permute(3, 0, 1, 2).contiguous()
     if not latent.isfinite().all():

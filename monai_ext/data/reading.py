@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import logging
 import math
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from nibabel.spatialimages import HeaderDataError
 
-from monai_ext.data.errors import ScanError
+from monai_ext.data.errors import ScanError, naming
 from monai_ext.data.files import ITK_SUFFIXES, NIFTI_SUFFIXES, split_suffix
 from monai_ext.data.itk import open_dicom, open_itk
 from monai_ext.data.nifti import open_nifti
 from monai_ext.data.volume import Volume, is_usable
 
-__all__ = ["MAX_VOXELS", "check_size", "naming", "open_volume"]
+__all__ = ["MAX_VOXELS", "check_size", "open_volume"]
 
 logger = logging.getLogger(__name__)
 
@@ -62,24 +58,6 @@ def check_size(path: Path, shape: tuple[int, ...], max_voxels: int, verb: str = 
         raise ScanError(
             f"{path} {verb} {size} voxels, more than the limit of {max_voxels:,}. If that is right, raise --max-voxels."
         )
-
-
-@contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Turn whatever the system and the libraries raise about a file into a `ScanError` that names it."""
-    try:
-        yield
-    except ScanError:
-        raise
-    except FileNotFoundError as error:
-        missing = "doesn't exist" if error.filename == str(path) else f"needs {error.filename}, which doesn't exist"
-        raise ScanError(f"{path} {missing}.") from error
-    except EOFError as error:
-        raise ScanError(f"{path} is truncated. Copy or download it again.") from error
-    except (OSError, ValueError, RuntimeError, HeaderDataError, zlib.error) as error:
-        # ITK puts the place in its own source first, and the cause last.
-        cause = (str(error).strip() or repr(error)).splitlines()[-1]
-        raise ScanError(f"{path} can't be read, and may be truncated or damaged: {cause}") from error
 
 
 def _open(path: Path) -> Volume:

@@ -10,11 +10,10 @@ import torch
 
 from monai_ext.data.cache import WritableCache
 from monai_ext.data.entry import Entry, Moments
-from monai_ext.data.errors import DamageError, ScanError
+from monai_ext.data.errors import DamageError, ScanError, naming
 from monai_ext.data.files import Content, stat_of
 from monai_ext.data.geometry import Geometry
 from monai_ext.data.modality import is_ct
-from monai_ext.data.reading import naming
 from monai_ext.data.scan import Scan, common_root
 
 __all__ = ["Refresh"]
