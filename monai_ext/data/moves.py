@@ -27,12 +27,14 @@ def follow_moves(cache: WritableCache, scans: Sequence[Scan]) -> list[Entry]:
         with suppress(DamageError, FileNotFoundError):
             strays[place] = cache.header(views[place][min(views[place])])
 
-    new = [path for place, path in places.items() if place not in views]
-    moves = _by_content(new, strays)
-    moves |= _by_folder([path for path in new if path not in moves], strays, moves)
-    for path, place in moves.items():
+    # After a kill the next run must come to the same conclusions. So the unchanged scans, which are the evidence for
+    # the changed ones, move last, and so does each scan's unflipped view, which says that the scan is known.
+    new = [path for place, path in places.items() if "" not in views.get(place, ())]
+    unchanged = _by_content(new, strays)
+    changed = _by_folder([path for path in new if path not in unchanged], strays, unchanged)
+    for path, place in (changed | unchanged).items():
         del strays[place]
-        for flip, file in views[place].items():
+        for flip, file in sorted(views[place].items(), reverse=True):
             with suppress(FileNotFoundError):  # Another writer was faster.
                 os.replace(file, cache.file_of(path, flip))
     return list(strays.values())

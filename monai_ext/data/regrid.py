@@ -30,8 +30,11 @@ def regrid(
         # Rounded, so that the error of inverting an affine neither blurs a copy nor breaks a tie.
         positions = np.round(mapping[old_axis, axis] * np.arange(to_shape[axis]) + mapping[old_axis, 3], 6)
         positions = positions.clip(0, length - 1)
-        below = np.floor(positions + (0.5 if nearest else 0)).astype(np.intp)
-        if not nearest and (positions != below).any():
+        if nearest:  # A tie goes right, forward or up, however the voxels are stored.
+            sign = np.sign(max(affine[:3, old_axis], key=abs))
+            positions = sign * np.floor(sign * positions + 0.5)
+        below = positions.astype(np.intp)
+        if (positions != below).any():
             weights = (positions - below).astype(array.dtype).reshape(-1, *[1] * (2 - axis))
             lower, array = array.take(below, axis), array.take(np.minimum(below + 1, length - 1), axis)
             array -= lower
