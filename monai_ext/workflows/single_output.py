@@ -1,0 +1,33 @@
+"""The autoencoder in the form that MONAI's `verify_net_in_out` and `ckpt_export` need."""
+
+from __future__ import annotations
+
+import logging
+import os
+
+import torch
+
+from monai_ext.networks import AutoencoderKlMaisi
+
+__all__ = ["reconstructor"]
+
+logger = logging.getLogger(__name__)
+
+
+class _Reconstructor(AutoencoderKlMaisi):
+    # A subclass rather than a wrapper, so that a checkpoint's keys still fit.
+    def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return self.reconstruct(x)
+
+
+def reconstructor(weights: str | os.PathLike | None = None) -> torch.nn.Module:
+    """
+    The autoencoder with one output and no noise: an image in, the decoding of its μ out.
+
+    Args:
+        weights: as `from_pretrained` takes them. Without them it is the published image architecture, untrained.
+    """
+    if weights is not None:
+        return _Reconstructor.from_pretrained(weights)
+    logger.warning("No weights were given, so this network has random ones until a checkpoint is loaded into it.")
+    return _Reconstructor(3, 1, 1, (2, 2, 2), (64, 128, 256), (False, False, False), latent_channels=4)

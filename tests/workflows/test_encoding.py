@@ -1,0 +1,215 @@
+"""What makes an entry valid, and what a second `encode` redoes."""
+
+import builtins
+import io
+import logging
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from monai.transforms import GaussianSmooth
+
+from monai_ext.data import CacheError, LatentDataset, Preprocessing
+from monai_ext.workflows import FailedInputsError, Runtime
+from tests.encoding import assert_equal_images, cached, encode, saved_autoencoder, weights
+from tests.scans import ct_image, voxels, write_json, write_scan, write_scans
+
+
+@pytest.fixture
+def scans(tmp_path, caplog):
+    """A folder of three scans, which are in the cache."""
+    caplog.set_level(logging.INFO, "monai_ext")
+    write_scans(tmp_path / "scans")
+    assert encode(tmp_path / "scans", tmp_path) == ["encoded"] * 3
+    return tmp_path / "scans"
+
+
+def assert_latents(folder, *arrays):
+    """The cache holds what MONAI's network makes of these scans, and nothing else."""
+    images = torch.stack([torch.from_numpy(ct_image(array)) for array in arrays])
+    with torch.no_grad():
+        expected = saved_autoencoder(folder).encode(images)
+    cache = LatentDataset(folder / "cache").cache
+    latents = [cache.read(file)[1:] for file in cache.entries()]
+    for ours, theirs in zip(zip(*latents, strict=True), expected, strict=True):
+        torch.testing.assert_close(torch.stack(ours), theirs, rtol=0, atol=1e-4 * theirs.abs().max())
+
+
+def seeds(*numbers):
+    return [voxels(seed=number) for number in numbers]
+
+
+def test_an_entry_is_one_file_with_the_unscaled_mu_and_sigma(scans, tmp_path):
+    assert_latents(tmp_path, *seeds(0, 1, 2))
+    assert len([file for file in (tmp_path / "cache").rglob("*") if file.is_file()]) == 3 + 1
+
+
+def test_unchanged_scans_are_not_opened_and_nothing_is_written(scans, tmp_path, monkeypatch):
+    before = {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").rglob("*")}
+    opened = []
+    for module in (io, builtins):
+        monkeypatch.setattr(
+            module, "open", lambda file, *a, _open=open, **k: opened.append(file) or _open(file, *a, **k)
+        )
+    assert encode(scans, tmp_path) == ["unchanged"] * 3
+    assert opened
+    assert not [file for file in opened if ".nii" in str(file)]
+    assert {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").rglob("*")} == before
+
+
+def test_exactly_what_changed_is_redone_with_the_reason(scans, tmp_path, caplog):
+    write_scan(scans / "scan_1.nii.gz", seed=7)
+    (scans / "scan_2.nii.gz").touch()
+    write_scan(scans / "scan_3.nii.gz", seed=3)
+    assert encode(scans, tmp_path) == ["unchanged", "encoded", "unchanged", "encoded"]
+    assert "scan_1.nii.gz again: its content changed" in caplog.text
+    assert_latents(tmp_path, *seeds(0, 7, 2, 3))
+
+
+def test_a_change_that_keeps_size_and_modification_time_is_seen(tmp_path):
+    path = write_scan(tmp_path / "a.nii")
+    encode(path, tmp_path)
+    stat = path.stat()
+    os.utime(write_scan(path, seed=1), ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert encode(path, tmp_path) == ["encoded"]
+    assert_latents(tmp_path, *seeds(1))
+
+
+def test_a_scan_that_changes_while_it_is_read_is_not_stored(tmp_path):
+    class Racing(Preprocessing):
+        def __call__(self, scan):
+            write_scan(scan.path, voxels((9, 9, 9)))
+            return super().__call__(scan)
+
+    with pytest.raises(FailedInputsError) as failure:
+        encode(write_scan(tmp_path / "a.nii"), tmp_path, preprocessing=Racing())
+    assert "changed while it was being read" in failure.value.report.failed[str(tmp_path / "a.nii")]
+
+
+def test_a_scan_that_went_bad_leaves_no_stale_entry_but_a_missing_one_stays(scans, tmp_path):
+    paths = sorted(scans.iterdir())
+    paths[0].write_bytes(b"")
+    paths[1].unlink()
+    with pytest.raises(FailedInputsError, match="2 of 3"):
+        encode(paths, tmp_path)
+    assert_latents(tmp_path, *seeds(1, 2))
+
+
+def test_how_the_network_runs_does_not_matter(scans, tmp_path):
+    shutil.copytree(weights(tmp_path), tmp_path / "weights_9")
+    assert encode(scans, tmp_path, seed=9, runtime=Runtime(num_splits=2, max_memory="1GB")) == ["unchanged"] * 3
+
+
+@pytest.mark.parametrize(
+    ("options", "difference"),
+    [
+        (lambda: {"seed": 1}, r"weights \w{12}, not \w{12}"),
+        (lambda: {"preprocessing": Preprocessing(spacing=2)}, r"spacing None, not \[2.0, 2.0, 2.0\]"),
+        (lambda: {"preprocessing": Preprocessing(grid="maisi")}, "grid pad, not maisi"),
+        (lambda: {"preprocessing": Preprocessing(transform=GaussianSmooth())}, "transform .*GaussianSmooth"),
+        (lambda: {"runtime": Runtime(precision="bfloat16")}, "precision float32, not bfloat16"),
+    ],
+)
+def test_other_settings_are_refused_with_the_difference(options, difference, scans, tmp_path):
+    with pytest.raises(CacheError, match=f"{difference}.*--replace"):
+        encode(scans, tmp_path, **options())
+    assert_latents(tmp_path, *seeds(0, 1, 2))
+
+
+def test_replacing_leaves_only_the_new_latents(scans, tmp_path):
+    assert encode(scans, tmp_path, replace=True) == ["unchanged"] * 3
+    reader = LatentDataset(tmp_path / "cache")
+    assert encode(scans / "scan_0.nii.gz", tmp_path, seed=1, replace=True) == ["encoded"]
+    encode(scans / "scan_0.nii.gz", tmp_path / "fresh", seed=1)
+    assert_equal_images(cached(tmp_path), cached(tmp_path / "fresh"))
+    with pytest.raises(CacheError, match="made with weights"):
+        reader[0]
+
+
+@pytest.mark.parametrize("relocate", [shutil.move, shutil.copytree])
+def test_a_project_moves_without_encoding_and_a_changed_scan_is_not_listed_twice(relocate, tmp_path):
+    old, new = tmp_path / "old", tmp_path / "far/new"
+    write_scans(old / "scans")
+    encode(old / "scans", old)
+    ids = [item["id"] for item in cached(old)]
+    relocate(old, new)
+    write_scan(new / "scans/scan_1.nii.gz", seed=7)
+    assert encode(new / "scans", new) == ["updated", "encoded", "updated"]
+    assert_latents(new, *seeds(0, 7, 2))
+    assert [(item["id"], item["source"]) for item in cached(new)] == [(id, str(new / "scans" / id)) for id in ids]
+
+
+def test_a_renamed_scan_keeps_its_entry_and_its_old_name_is_free(scans, tmp_path):
+    (scans / "scan_0.nii.gz").rename(scans / "scan_9.nii.gz")
+    assert encode(scans, tmp_path) == ["unchanged", "unchanged", "updated"]
+    write_scan(scans / "scan_0.nii.gz", seed=5)
+    encode(scans, tmp_path)
+    assert_latents(tmp_path, *seeds(5, 1, 2, 0))
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_scans_of_one_name_in_different_folders_stay_distinct(together, tmp_path):
+    for seed, site in enumerate("ab"):
+        write_scan(tmp_path / f"sites/{site}/scan.nii", seed=seed)
+        if not together:
+            encode(tmp_path / "sites" / site, tmp_path)
+            shutil.rmtree(tmp_path / "sites" / site)
+    if together:
+        encode(tmp_path / "sites", tmp_path)
+    assert [item["id"] for item in cached(tmp_path)] == ["a/scan.nii", "b/scan.nii"]
+    assert_latents(tmp_path, *seeds(0, 1))
+
+
+def test_edited_datalist_fields_are_updated_without_encoding(scans, tmp_path, caplog):
+    def listed(section, **fields):
+        return write_json(tmp_path / "list.json", {section: [{"image": "scans/scan_0.nii.gz", **fields}]})
+
+    assert encode(listed("training", caption="old", age=3), tmp_path) == ["updated"]
+    assert encode(listed("validation", caption="new", modality="ct_contrast"), tmp_path) == ["updated"]
+    assert "new fields and modality and sections" in caplog.text
+    assert encode(scans / "scan_0.nii.gz", tmp_path, modality="ct_contrast") == ["unchanged"]
+    (item,) = LatentDataset(tmp_path / "cache", section="validation")
+    assert (item["caption"], item["modality"], "age" in item) == ("new", "ct_contrast", False)
+    assert_latents(tmp_path, *seeds(0, 1, 2))
+
+    assert encode(listed("validation", modality="mr"), tmp_path) == ["encoded"]
+    assert "its modality changed from ct_contrast to mri" in caplog.text
+
+
+def test_flips_are_views_that_follow_their_scan(tmp_path):
+    path = write_scan(tmp_path / "a.nii")
+    encode(path, tmp_path)
+    assert encode(path, tmp_path, flips=["x", "yz"]) == ["encoded"]
+    assert [item["id"] for item in cached(tmp_path)] == ["a.nii", "a.nii:flip-x", "a.nii:flip-yz"]
+    array = voxels(seed=1)
+    assert encode(write_scan(path, array), tmp_path) == ["encoded"]
+    assert_latents(tmp_path, array, array[::-1], array[:, ::-1, ::-1])
+
+
+def test_a_latent_that_is_not_finite_is_never_stored(tmp_path):
+    vae = saved_autoencoder(tmp_path, ours=True)
+    vae.quant_conv_mu.conv.weight.data.fill_(3e38)
+    vae.save_pretrained(tmp_path / "weights_1")
+    with pytest.raises(FailedInputsError) as failure:
+        encode(write_scan(tmp_path / "a.nii"), tmp_path, seed=1)
+    assert "NaN or infinite" in failure.value.report.failed[str(tmp_path / "a.nii")]
+    assert not list(Path(tmp_path, "cache").rglob("*.safetensors"))
+
+
+def test_a_bad_entry_of_a_datalist_fails_alone(tmp_path):
+    good, unknown, missing = write_scans(tmp_path)
+    entries = [{"image": good.name, "modality": "Ct"}, {"image": unknown.name, "modality": "pet"}, missing.name]
+    with pytest.raises(FailedInputsError) as failure:
+        encode(write_json(tmp_path / "list.json", entries), tmp_path, modality=None)
+    assert "'pet' is unknown" in failure.value.report.failed[str(unknown)]
+    assert "modality is missing" in failure.value.report.failed[str(missing)]
+    assert_latents(tmp_path, *seeds(0))
+
+
+def test_an_autoencoder_for_masks_is_refused(tmp_path):
+    weights(tmp_path, in_channels=8)
+    with pytest.raises(ValueError, match="from 8 to 1 channels"):
+        encode(write_scan(tmp_path / "a.nii"), tmp_path)
+    assert not (tmp_path / "cache").exists()

@@ -1,0 +1,74 @@
+import json
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+
+from monai_ext.data import CacheError, LatentCache, LatentDataset
+from monai_ext.workflows import FailedInputsError, decode, export_cache, import_cache
+from tests.encoding import cached, encode, saved_autoencoder, weights
+from tests.scans import AFFINE, voxels, write_json, write_scan
+
+LATENT = np.random.default_rng(0).normal(size=(8, 4, 6, 4)).astype(np.float32)
+
+
+def test_export_gives_nvidias_layout_and_comes_back(tmp_path):
+    write_scan(tmp_path / "scans/a/scan.nii", voxels((40, 17, 9)), np.diag([-1, 1, 1, 1]) @ AFFINE)
+    write_scan(tmp_path / "scans/b/scan.nii")
+    document = {"training": [{"image": "a/scan.nii", "top_region_index": [0, 1, 0, 0]}], "validation": ["b/scan.nii"]}
+    encode(write_json(tmp_path / "scans/list.json", document), tmp_path)
+    export_cache(tmp_path / "cache", tmp_path / "emb")
+
+    item, image = cached(tmp_path)[0], nib.load(tmp_path / "emb/a/scan_emb.nii.gz")
+    assert image.get_data_dtype() == np.float32
+    np.testing.assert_array_equal(image.get_fdata(), item["image"].permute(1, 2, 3, 0))
+    np.testing.assert_array_equal(image.affine, item["affine"])
+    sidecar = json.loads((tmp_path / "emb/a/scan_emb.nii.gz.json").read_text())
+    expected = {"dim": [64, 32, 32], "spacing": [1.5, 1, 2.5], "modality": "ct", "top_region_index": [0, 1, 0, 0]}
+    assert {key: sidecar[key] for key in expected} == expected
+    datalist = json.loads((tmp_path / "emb/datalist_emb.json").read_text())
+    assert datalist["validation"] == [{"image": "b/scan.nii.gz", "modality": "ct"}]
+
+    with pytest.raises(CacheError, match="weights"):
+        import_cache(tmp_path / "emb", weights(tmp_path, seed=1), tmp_path / "back")
+    import_cache(tmp_path / "emb", weights(tmp_path), tmp_path / "back")
+    (back,) = LatentDataset(tmp_path / "back", scale=False, section="training")
+    for key in ("image", "affine", "original_affine", "extent", "top_region_index"):
+        np.testing.assert_array_equal(back[key], item[key])
+
+
+def test_an_imported_latent_is_a_frozen_sample_of_the_given_weights(tmp_path, caplog):
+    path = write_scan(tmp_path / "emb/a_emb.nii.gz", LATENT)
+    sidecar = {"dim": [32, 16, 24], "spacing": [1.5, 1, 2.5], "modality": "ct", "bottom_region_index": [0, 0, 1, 0]}
+    write_json(tmp_path / "emb/a_emb.nii.gz.json", sidecar)
+    write_scan(tmp_path / "emb/a.nii.gz")
+    for outcome in ("imported", "unchanged"):
+        assert import_cache(tmp_path / "emb", weights(tmp_path), tmp_path / "cache").done == {str(path): outcome}
+
+    (item,) = LatentDataset(tmp_path / "cache", scale=False)
+    assert "noise is frozen" in caplog.text
+    np.testing.assert_array_equal(item["image"], LATENT.transpose(3, 0, 1, 2))
+    assert (item["spacing"].tolist(), item["bottom_region_index"]) == ([1.5, 1, 2.5], [0, 0, 1, 0])
+    cache = LatentCache(tmp_path / "cache")
+    entry, _, sigma = cache.read(*cache.files())
+    assert entry.frozen
+    assert not sigma.any()
+
+    with pytest.raises(CacheError, match="weights"):
+        decode(weights(tmp_path, seed=1), tmp_path / "cache", tmp_path / "out")
+    decode(weights(tmp_path), tmp_path / "cache", tmp_path / "out")
+    with torch.no_grad():
+        expected = saved_autoencoder(tmp_path).decode(item["image"][None])[0, 0] * 2000 - 1000
+    np.testing.assert_allclose(nib.load(tmp_path / "out/a_emb.nii.gz").get_fdata(), expected, atol=0.2)
+
+
+def test_bad_latents_fail_alone(tmp_path):
+    for name, latent in {"good": LATENT, "nan": LATENT * np.nan, "three": LATENT[..., :3], "json": LATENT}.items():
+        write_scan(tmp_path / f"{name}_emb.nii.gz", latent)
+    (tmp_path / "json_emb.nii.gz.json").write_text("{")
+    with pytest.raises(FailedInputsError) as failure:
+        import_cache(tmp_path, weights(tmp_path), tmp_path / "cache", modality="mr")
+    for reason, cause in zip(failure.value.report.failed.values(), ["JSON", "NaN", "[X, Y, Z, 4]"], strict=True):
+        assert cause in reason
+    assert [item["id"] for item in cached(tmp_path)] == ["good_emb.nii.gz"]
