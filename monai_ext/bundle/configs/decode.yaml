@@ -1,0 +1,41 @@
+# Decode a latent cache to scans on their sources' grids, as `monai-ext decode` does.
+#   python -m monai.bundle run --config_file configs/decode.yaml \
+#     --weights maisi-v1 --cache_dir cache --output_dir decoded
+
+weights: null  # the autoencoder that encoded the cache
+cache_dir: null
+output_dir: null
+
+# How the network runs. None of these changes the results, except the precision.
+num_splits: 1
+ranks_per_volume: null
+max_memory: null
+scratch_dir: null
+precision: float32
+device: null
+compile: false
+
+runtime:
+  _target_: monai_ext.workflows.Runtime
+  num_splits: "@num_splits"
+  ranks_per_volume: "@ranks_per_volume"
+  max_memory: "@max_memory"
+  scratch_dir: "@scratch_dir"
+  precision: "@precision"
+  device: "@device"
+  compile: "@compile"
+
+job:
+  _target_: monai_ext.workflows.decode
+  _mode_: callable
+  weights: "@weights"
+  cache_dir: "@cache_dir"
+  output_dir: "@output_dir"
+  runtime: "@runtime"
+
+initialize:
+- _target_: monai_ext.workflows.check_keys
+  required: [weights, cache_dir, output_dir]
+run:
+- _target_: monai_ext.workflows.run_job
+  job: "@job"

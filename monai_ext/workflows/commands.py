@@ -1,0 +1,89 @@
+"""From a parsed command line to a workflow, and from how it ended to an exit status."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from monai_ext.data.preprocessing import Preprocessing
+from monai_ext.workflows.config import copy_bundle
+from monai_ext.workflows.decoding import decode, reconstruct
+from monai_ext.workflows.encoding import encode
+from monai_ext.workflows.exchange import export_cache, import_cache
+from monai_ext.workflows.report import FailedInputsError
+from monai_ext.workflows.runtime import Runtime
+from monai_ext.workflows.upkeep import describe_cache, prune_cache, verify_cache
+
+__all__ = ["run_command"]
+
+logger = logging.getLogger("monai_ext")
+
+
+def _demo(inputs: list[str], output_dir: str, modality: str | None) -> None:
+    from monai_ext.workflows.demo import demo
+
+    demo(inputs, output_dir, modality)
+
+
+_COMMANDS: dict[str, Callable[..., Any]] = {
+    "demo": _demo,
+    "encode": encode,
+    "decode": decode,
+    "reconstruct": reconstruct,
+    "info": lambda cache_dir: print(describe_cache(cache_dir)),
+    "verify": verify_cache,
+    "prune": prune_cache,
+    "export": export_cache,
+    "import": import_cache,
+    "bundle": lambda folder: print(f"The bundle's configs are in {copy_bundle(folder) / 'configs'}."),
+}
+
+
+def run_command(name: str, options: dict[str, Any]) -> int:
+    """Run a command with the options that its user gave. Returns the exit status."""
+    workflow = _COMMANDS[name]
+    with _logging_to_console():
+        try:
+            for argument, kind in (("preprocessing", Preprocessing), ("runtime", Runtime)):
+                if argument in inspect.signature(workflow).parameters:
+                    keys = inspect.signature(kind).parameters.keys() & options.keys()
+                    options[argument] = kind(**{key: options.pop(key) for key in keys})
+            workflow(**options)
+        except FailedInputsError as error:
+            if os.environ.get("RANK", "0") == "0":  # Every rank has the whole report.
+                logger.error("%s", error)
+            return 1
+        except (ValueError, OSError) as error:
+            logger.error("%s", error)
+            return 2
+        except KeyboardInterrupt:
+            logger.error("Interrupted.")
+            return 130
+    return 0
+
+
+class _Console(logging.Handler):
+    """Writes above the progress bars rather than through them."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr if prefix else sys.stdout)
+
+
+@contextmanager
+def _logging_to_console() -> Iterator[None]:
+    handler, level = _Console(), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
