@@ -20,7 +20,7 @@ _PUBLISHED_IN_COMMON = {
     "norm_num_groups": 32,
     "norm_eps": 1e-6,
 }
-IMAGE_CONFIG = {
+IMAGE_CONFIG: dict[str, Any] = {
     **_PUBLISHED_IN_COMMON,
     "in_channels": 1,
     "out_channels": 1,
@@ -28,7 +28,7 @@ IMAGE_CONFIG = {
     "num_res_blocks": [2, 2, 2],
     "use_convtranspose": False,
 }
-MASK_CONFIG = {
+MASK_CONFIG: dict[str, Any] = {
     **_PUBLISHED_IN_COMMON,
     "in_channels": 8,
     "out_channels": 125,
