@@ -1,28 +1,40 @@
 """What the commands and the bundle configs call."""
 
+from monai_ext.workflows.autoencoder_training import train
 from monai_ext.workflows.config import check_keys, copy_bundle, run_job
 from monai_ext.workflows.decoding import decode, reconstruct
+from monai_ext.workflows.diffusion_training import train_diffusion
 from monai_ext.workflows.encoding import encode
+from monai_ext.workflows.evaluation import evaluate
 from monai_ext.workflows.exchange import export_cache, import_cache
 from monai_ext.workflows.report import FailedInputsError, Report
 from monai_ext.workflows.runtime import Runtime
+from monai_ext.workflows.sampling import sample
 from monai_ext.workflows.single_output import reconstructor
+from monai_ext.workflows.training.autoencoder import AutoencoderLosses
+from monai_ext.workflows.training.loop import TrainingLoop
 from monai_ext.workflows.upkeep import describe_cache, prune_cache, verify_cache
 
 __all__ = [
+    "AutoencoderLosses",
     "FailedInputsError",
     "Report",
     "Runtime",
+    "TrainingLoop",
     "check_keys",
     "copy_bundle",
     "decode",
     "describe_cache",
     "encode",
+    "evaluate",
     "export_cache",
     "import_cache",
     "prune_cache",
     "reconstruct",
     "reconstructor",
     "run_job",
+    "sample",
+    "train",
+    "train_diffusion",
     "verify_cache",
 ]

@@ -1,0 +1,76 @@
+"""Training steps of the MAISI denoiser: checkpointed beside plain, and from the cache beside encoding on the fly."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import l1_loss
+
+from benchmarks.harness import Row, measure
+from benchmarks.work import MAISI, compare
+from monai_ext.data import LatentDataset, OnTheFlyDataset
+from monai_ext.data.nifti import write_nifti
+from monai_ext.networks import AutoencoderKlMaisi, enable_gradient_checkpointing
+from monai_ext.networks.denoiser import MAISI_DENOISER, define, define_scheduler
+from monai_ext.workflows import Runtime, encode
+from monai_ext.workflows.diffusion_model import DiffusionModel
+
+
+def run(device: str) -> Iterator[Row]:
+    ours, peer = (measure(_step_on_noise, device, checkpointed) for checkpointed in (True, False))
+    work = "denoiser step 4×64×64×32, checkpointed beside plain"
+    yield Row(work, "time", ours.seconds, peer.seconds, "s", at_most=1.35)
+    yield Row(work, "peak", ours.peak / 1e6, peer.peak / 1e6, "MB", at_most=0.5)
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        voxels = np.random.default_rng(0).integers(-1000, 1000, (128, 128, 128), np.int16)
+        write_nifti(folder / "scan.nii.gz", voxels, np.eye(4))
+        AutoencoderKlMaisi(**MAISI).save_pretrained(folder / "autoencoder")
+        runtime = Runtime(device=device)
+        encode(folder / "scan.nii.gz", folder / "autoencoder", folder / "cache", modality="ct", runtime=runtime)
+        ours, peer = (measure(_step_on_scan, device, folder, cached) for cached in (True, False))
+    yield from compare("step on a 128³ scan, from the cache beside encoding on the fly", ours, peer)
+
+
+def _step_on_noise(device: str, checkpointed: bool) -> Callable[[], None]:
+    return partial(_prepare(Runtime(device=device), checkpointed), _noise(64, 64, 32))
+
+
+def _step_on_scan(device: str, folder: Path, cached: bool) -> Callable[[], None]:
+    runtime = Runtime(device=device)
+    step = _prepare(runtime, checkpointed=False)
+    if cached:
+        latents: Any = LatentDataset(folder / "cache", scale=False)
+    else:
+        encoder = partial(runtime.encode, runtime.load(folder / "autoencoder"))
+        encoder(torch.rand(1, 1, 16, 16, 16))
+        latents = OnTheFlyDataset(folder / "scan.nii.gz", encoder, modality="ct", scale=False)
+    return lambda: step(latents[0])
+
+
+def _prepare(runtime: Runtime, checkpointed: bool) -> Callable[[dict[str, Any]], None]:
+    """A whole step with Adam. Its peak counts the gradients, but not Adam's state, which the warm-up made."""
+    torch.manual_seed(0)
+    model = DiffusionModel(define("denoiser", MAISI_DENOISER), define_scheduler("rflow"), runtime.device)
+    if checkpointed:
+        enable_gradient_checkpointing(model)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-5)
+
+    def step(item: dict[str, Any]) -> None:
+        l1_loss(*model(item["image"][None], model.conditions([item]))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step(_noise(16, 8, 8))
+    return step
+
+
+def _noise(*size: int) -> dict[str, Any]:
+    return {"image": torch.randn(4, *size), "spacing": [1.0, 1.0, 1.0], "modality": "ct"}

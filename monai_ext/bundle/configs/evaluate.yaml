@@ -1,0 +1,57 @@
+# Measure an autoencoder's reconstructions beside trilinear resampling, into output_dir/evaluation.
+#   python -m monai.bundle run --config_file configs/evaluate.yaml \
+#     --datalist scans.json --weights run/autoencoder --output_dir run
+
+# A folder of scans, or a datalist. With both, the relative paths in the datalist start from the folder.
+dataset_dir: null
+datalist: null
+section: null  # of the datalist, or all. By default validation, if there is one.
+modality: null  # for scans whose datalist entry names none
+weights: null  # the autoencoder: a name, a folder or a weights file
+output_dir: null
+
+spacing: null  # resample to this voxel size in mm
+grid: pad  # or maisi, for the resize that NVIDIA uses
+
+preprocessing:
+  _target_: monai_ext.data.Preprocessing
+  spacing: "@spacing"
+  grid: "@grid"
+
+# How the network runs. None of these changes the results, except the precision.
+num_splits: 1
+ranks_per_volume: null
+max_memory: null
+scratch_dir: null
+precision: float32
+device: null
+compile: false
+
+runtime:
+  _target_: monai_ext.workflows.Runtime
+  num_splits: "@num_splits"
+  ranks_per_volume: "@ranks_per_volume"
+  max_memory: "@max_memory"
+  scratch_dir: "@scratch_dir"
+  precision: "@precision"
+  device: "@device"
+  compile: "@compile"
+
+job:
+  _target_: monai_ext.workflows.evaluate
+  _mode_: callable
+  inputs: "$@datalist or @dataset_dir"
+  dataset_dir: "@dataset_dir"
+  section: "@section"
+  modality: "@modality"
+  weights: "@weights"
+  output_dir: "@output_dir"
+  preprocessing: "@preprocessing"
+  runtime: "@runtime"
+
+initialize:
+- _target_: monai_ext.workflows.check_keys
+  required: [[dataset_dir, datalist], weights, output_dir]
+run:
+- _target_: monai_ext.workflows.run_job
+  job: "@job"

@@ -1,0 +1,78 @@
+"""Pictures of volumes: one row a volume, and one column for each of the three planes through its centre."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+from monai_ext.files import atomic_path
+
+__all__: list[str] = []
+
+Planes = list[np.ndarray]  # three RGB images with values in [0, 1]
+
+# The axes of an RAS volume that run across and up each plane.
+_AXES = {"axial": (0, 1), "coronal": (0, 2), "sagittal": (1, 2)}
+_CELL, _GAP, _LINE = 256, 8, 24
+
+
+def image_planes(image: torch.Tensor) -> Planes:
+    """An RAS image `[1, X, Y, Z]` in grey, from black at 0 to white at 1."""
+    return [np.repeat(plane, 3, axis=-1) for plane in _cut(image[:1])]
+
+
+def latent_planes(latent: torch.Tensor) -> Planes:
+    """A latent `[C, X, Y, Z]` with its first three channels as red, green and blue, each over ±2.5 deviations."""
+    channels = latent[[index % len(latent) for index in range(3)]].float()
+    deviation, mean = torch.std_mean(channels, dim=(1, 2, 3), keepdim=True, correction=0)
+    return _cut(0.5 + (channels - mean) / (5 * deviation.clamp(min=1e-12)))
+
+
+def error_planes(error: torch.Tensor, limit: float) -> Planes:
+    """A difference `[1, X, Y, Z]`, from blue at `-limit` through white to red at `limit`."""
+    return [1 - np.concatenate([-plane, abs(plane), plane], axis=-1).clip(0, 1) for plane in _cut(error[:1] / limit)]
+
+
+def draw(rows: Mapping[str, Planes], size: Sequence[int], spacing: Sequence[float]) -> Image.Image:
+    """
+    Lay out captioned rows of planes.
+
+    Args:
+        rows: the planes of each volume, by caption.
+        size: in voxels, of the box that every volume fills.
+        spacing: of those voxels, so that all is drawn in true proportion.
+    """
+    extent = [float(length * step) for length, step in zip(size, spacing, strict=True)]
+    pixels = [max(1, round(_CELL * length / max(extent))) for length in extent]
+    height = max(pixels[up] for _, up in _AXES.values())
+    sheet = Image.new("RGB", (3 * (_CELL + _GAP) + _GAP, _LINE + len(rows) * (_LINE + height + _GAP)), "#202020")
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(15)
+    centres = [_GAP + column * (_CELL + _GAP) + _CELL // 2 for column in range(3)]
+    for centre, name in zip(centres, _AXES, strict=True):
+        pen.text((centre - pen.textlength(name, font) / 2, 4), name, "#a0a0a0", font)
+
+    for row, (caption, planes) in enumerate(rows.items()):
+        top = _LINE + row * (_LINE + height + _GAP)
+        pen.text((_GAP, top + 2), caption, "white", font)
+        for centre, (across, up), plane in zip(centres, _AXES.values(), planes, strict=True):
+            tile = Image.fromarray((np.nan_to_num(plane).clip(0, 1) * 255).round().astype(np.uint8))
+            tile = tile.resize((pixels[across], pixels[up]), Image.Resampling.BILINEAR)
+            sheet.paste(tile, (centre - tile.width // 2, top + _LINE + (height - tile.height) // 2))
+    return sheet
+
+
+def save_picture(picture: Image.Image, path: Path) -> None:
+    """Write a picture, whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_path(path) as partial:
+        picture.save(partial)
+
+
+def _cut(volume: torch.Tensor) -> list[np.ndarray]:
+    """The central planes as `[height, width, C]`, as radiologists see them: the patient's right or front at left."""
+    planes = [volume.select(axis, volume.shape[axis] // 2) for axis in (3, 2, 1)]
+    return [plane.detach().float().cpu().permute(2, 1, 0).flip(0, 1).numpy() for plane in planes]

@@ -1,0 +1,137 @@
+import itertools
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from monai.data import MetaTensor
+from PIL import Image
+
+from monai_ext.networks import AutoencoderKlMaisi
+from monai_ext.networks.denoiser import define, define_scheduler
+from monai_ext.workflows import Runtime, sample
+from monai_ext.workflows.diffusion_model import DiffusionModel
+from monai_ext.workflows.training.batches import derive_seed
+from tests.workflows import tiny
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+WEIGHTS, MODEL = FIXTURES / "autoencoder_v1", FIXTURES / "diffusion_v1"
+run = partial(sample, WEIGHTS, size=[16, 8, 24], spacing=[0.5, 1, 2.5], inference_steps=4)
+
+
+def voxels(path):
+    return nib.load(path).get_fdata()
+
+
+@pytest.mark.parametrize(("modality", "label", "low", "width"), [("CT", 1, -1000, 2000), ("MR-T1", 9, 0, 1000)])
+def test_a_model_of_format_version_1_gives_the_scan_that_eulers_method_does(modality, label, low, width, tmp_path):
+    [path] = run(MODEL, tmp_path, modality=modality, seed=5)
+
+    denoiser = tiny.DENOISER()
+    denoiser.load_state_dict(tiny.saved_weights(MODEL))
+    ratio, even = (4 * 2 * 6 / 32**3) ** (1 / 3), np.array([1, 0.75, 0.5, 0.25, 0])
+    times = (1000 * ratio * even / (1 + (ratio - 1) * even)).astype(np.float16).tolist()
+    torch.manual_seed(derive_seed(5, 0))
+    latent = torch.randn(1, 4, 4, 2, 6)
+    conditions = {"class_labels": torch.tensor([label]), "spacing_tensor": torch.tensor([[50.0, 100, 250]])}
+    with torch.no_grad():
+        for now, then in itertools.pairwise(times):
+            latent += denoiser(latent, torch.tensor([now]), **conditions) * (now - int(then)) / 1000  # MONAI truncates
+        scale_factor = json.loads((MODEL / "config.json").read_text())["scale_factor"]
+        image = AutoencoderKlMaisi.from_pretrained(WEIGHTS).decode(latent / scale_factor)[0, 0]
+    expected = image.clamp(0, 1 if modality == "CT" else None).numpy() * width + low
+    assert expected.std() > 10
+    np.testing.assert_allclose(voxels(path), expected, atol=1e-3 * width)
+
+    written = nib.load(path)
+    np.testing.assert_array_equal(written.affine, np.diag([0.5, 1, 2.5, 1]))
+    assert written.header.get_xyzt_units()[0] == "mm"
+    assert Image.open(str(path).replace(".nii.gz", ".png")).format == "PNG"
+
+
+def test_each_scan_depends_only_on_the_seed_and_its_number(tmp_path):
+    first, second = map(voxels, run(MODEL, tmp_path / "two", count=2))
+    [again], [other] = run(MODEL, tmp_path, runtime=Runtime(num_splits=2)), run(MODEL, tmp_path, seed=1)
+    np.testing.assert_allclose(voxels(again), first, atol=0.1)
+    assert min(np.abs(a - b).mean() for a, b in [(first, second), (first, voxels(other)), (second, voxels(other))]) > 1
+
+
+def test_the_defaults_are_those_of_a_training_scan(tmp_path):
+    [path] = sample(WEIGHTS, MODEL, tmp_path, inference_steps=1)
+    assert (path.name, nib.load(path).shape) == ("ct_seed0_000.nii.gz", (32, 32, 32))
+    assert nib.load(path).header.get_zooms() == (1, 1, 2)
+
+
+@pytest.mark.parametrize("wrap", [float, torch.tensor, lambda value: MetaTensor(torch.tensor(value))])
+def test_nvidias_layout_gives_the_same_scan(wrap, tmp_path):
+    scale_factor = wrap(json.loads((MODEL / "config.json").read_text())["scale_factor"])
+    content = {"num_train_timesteps": 1000, "unet_state_dict": tiny.saved_weights(MODEL), "scale_factor": scale_factor}
+    torch.save(content, tmp_path / "unet.pt")
+    [path] = run(tmp_path / "unet.pt", tmp_path / "nvidia", denoiser=tiny.DENOISER)
+    np.testing.assert_array_equal(voxels(path), voxels(run(MODEL, tmp_path)[0]))
+
+
+@pytest.mark.parametrize("steps", [None, 10, 30])
+def test_ddpm_reaches_the_data_with_all_steps_and_with_few(steps):
+    model = DiffusionModel(define("denoiser", tiny.DENOISER), define_scheduler("ddpm"), torch.device("cpu"))
+    model.set_scale_factor(0.5)
+    kept = (1 - torch.linspace(0.0015**0.5, 0.0195**0.5, 1000) ** 2).cumprod(0)
+
+    def perfect(x, timesteps, **_):  # for data that is 3 everywhere
+        return (x - 3 * kept[timesteps.long()].sqrt()) / (1 - kept[timesteps.long()]).sqrt()
+
+    noises = []
+    model.denoiser.forward = lambda x, **kwargs: noises.append(perfect(x, **kwargs)) or noises[-1]
+    torch.testing.assert_close(model.sample([8, 8, 8], {}, steps), torch.full((1, 4, 8, 8, 8), 6.0), atol=1e-3, rtol=0)
+    # Every step must hand on just as much noise as the next one's timestep stands for.
+    deviations = [noise.std().item() for noise in noises]
+    assert max(deviations) < 1.1
+    assert min(deviations[: len(deviations) // 2]) > 0.9
+
+
+def test_a_modality_that_the_model_never_saw_gets_a_warning(tmp_path, caplog):
+    run(MODEL, tmp_path, modality="flair")
+    assert "never seen mri_flair" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"size": [16, 20, 3]}, r"multiples of 8, such as \[16, 16, 8\]"),
+        ({"spacing": [1, 0, 1]}, "spacing must be"),
+        ({"modality": "pet"}, "'pet' is unknown"),
+        ({"count": 0}, "count is 0"),
+        ({"scheduler": "ddpm"}, "was trained with the scheduler"),
+        ({"top_region_index": [1, 0, 0, 0]}, "without body regions"),
+    ],
+)
+def test_mistakes_are_reported_before_any_work(options, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        run(MODEL, tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_wrong_models_are_refused(tmp_path):
+    tiny.AUTOENCODER().save_pretrained(tmp_path / "other")
+    with pytest.raises(ValueError, match="belongs to the autoencoder"):
+        sample(tmp_path / "other", MODEL, tmp_path)
+
+    torch.save({"unet_state_dict": tiny.saved_weights(MODEL)}, tmp_path / "unscaled.pt")
+    with pytest.raises(ValueError, match="no scale_factor"):
+        run(tmp_path / "unscaled.pt", tmp_path)
+
+    torch.save({"unet_state_dict": tiny.saved_weights(MODEL), "scale_factor": 1.0}, tmp_path / "unet.pt")
+    with pytest.raises(ValueError, match=r"(?s)conv_in.*Set `denoiser`"):
+        run(tmp_path / "unet.pt", tmp_path, denoiser=partial(tiny.DENOISER, num_channels=[8, 8]))
+
+
+def test_a_saved_model_can_name_only_networks(tmp_path):
+    folder = shutil.copytree(MODEL, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "denoiser": {"_target_": "builtins.print"}}))
+    with pytest.raises(ValueError, match=r"builtins\.print is not a torch\.nn\.Module"):
+        run(folder, tmp_path)

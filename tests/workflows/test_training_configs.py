@@ -1,0 +1,169 @@
+"""The training configs, run by MONAI."""
+
+import csv
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from monai.bundle import ConfigParser, ConfigWorkflow
+
+from monai_ext.data import Preprocessing
+from monai_ext.data.discovery import find_scans
+from monai_ext.networks import AutoencoderKlMaisi
+from monai_ext.networks.architecture import IMAGE_CONFIG
+from monai_ext.networks.denoiser import MAISI_DENOISER, define
+from monai_ext.workflows.config import BUNDLE
+from monai_ext.workflows.training.batches import Batches
+from monai_ext.workflows.training.patches import RandomPatches
+from tests.workflows import tiny
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture(scope="module")
+def datalist(tmp_path_factory):
+    return tiny.write_scans(tmp_path_factory.mktemp("scans"))
+
+
+def files(names):
+    return [str(BUNDLE / "configs" / f"{name}.yaml") for name in names.split("+")]
+
+
+def parse(names, **keys):
+    parser = ConfigParser(ConfigParser.load_config_files(files(names)))
+    parser.update(keys)
+    return parser.get_parsed_content
+
+
+def run_here(names, **keys):
+    keys = {key: str(value) if isinstance(value, Path) else value for key, value in keys.items()}
+    workflow = ConfigWorkflow(files(names), logging_file=False, workflow_type=None, **keys)
+    workflow.initialize()
+    return workflow.run()[0]
+
+
+def command(names, processes=1, **keys):
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={processes}",
+    ]
+    flags = [f"--{key}={value}" for key, value in {"config_file": files(names), **keys}.items()]
+    return [sys.executable, *(torchrun if processes > 1 else []), "-m", "monai.bundle", "run", *flags]
+
+
+def test_the_defaults_are_nvidias_recipe():
+    get = parse("train")
+    assert get("autoencoder").keywords.items() <= IMAGE_CONFIG.items()
+    losses = get("losses")
+    assert (losses.kl_weight, losses.perceptual_weight, losses.adversarial_weight) == (1e-7, 0.3, 0.1)
+    assert (get("loop").learning_rate, get("patch_size")) == (1e-4, 64)
+    get = parse("train_diffusion")
+    assert define("denoiser", get("denoiser")) == define("denoiser", MAISI_DENOISER)
+    assert get("loop").learning_rate == 1e-5
+
+
+@pytest.mark.parametrize("size", [[32, 32, 32], [32, 32, 24]])
+def test_the_augmentation_varies_a_ct_without_doubling_it(size, datalist):
+    get, scans = parse("train", patch_size=size), find_scans(datalist)[:1]
+    patches = RandomPatches(scans, Preprocessing(), 1, size, get("augmentation"), get("mr_augmentation"))
+    ratios = [item["image"].max().item() for item in Batches(patches, 24, seed=0)[0][0]] / Preprocessing()(scans[0])[
+        0
+    ].max().numpy()
+    assert 0.8 < ratios.min() < 0.97
+    assert 1.03 < ratios.max() < 1.2
+
+
+def test_the_whole_path(datalist, tmp_path):
+    weights, common = tmp_path / "autoencoder", {"output_dir": tmp_path, "max_steps": 1}
+    replaced = {
+        "discriminator#channels": 2,
+        "reconstruction_loss#_target_": "torch.nn.MSELoss",
+        "adversarial_weight": 1,
+    }
+    run_here("train+small", datalist=datalist, patch_size=24, validation_size=8, **replaced, **common)
+    assert AutoencoderKlMaisi.from_pretrained(weights).config["num_channels"] == [16, 32, 32]
+    assert len(tiny.curve(tmp_path, "autoencoder", "discriminator")) == 1
+    assert [row["scan"] for row in run_here("evaluate", datalist=datalist, weights=weights, output_dir=tmp_path)] == [
+        "d"
+    ]
+
+    schedule = "$lambda step: 0.5 / @max_steps"
+    options = {"datalist": datalist, "weights": weights, "body_region": True, "warmup_steps": 0, "learning_rate": 0.2}
+    model = run_here("train_diffusion+small", **options, lr_schedule=schedule, **common)
+    assert tiny.curve(tmp_path, "diffusion", "learning_rate") == [pytest.approx(0.1)]
+    assert json.loads((model / "config.json").read_text())["example"]["top_region_index"] == [0, 1, 0, 0]
+
+    # With the overlay, `sample` knows the architecture of a bare file.
+    scale_factor = json.loads((model / "config.json").read_text())["scale_factor"]
+    torch.save({"unet_state_dict": tiny.saved_weights(model), "scale_factor": scale_factor}, tmp_path / "unet.pt")
+    wish = {"size": 32, "spacing": 2, "inference_steps": 2, "top_region_index": [0, 1, 0, 0]}
+    wish |= {"bottom_region_index": [0, 0, 0, 1], "weights": weights}
+    [saved] = run_here("sample", diffusion_weights=model, output_dir=tmp_path / "saved", **wish)
+    [bare] = run_here("sample+small", diffusion_weights=tmp_path / "unet.pt", output_dir=tmp_path / "bare", **wish)
+    np.testing.assert_array_equal(nib.load(saved).get_fdata(), nib.load(bare).get_fdata())
+
+
+@pytest.mark.parametrize(
+    ("names", "keys", "message"),
+    [
+        ("train+small", {"max_step": 3}, "Did you mean `max_steps`"),
+        ("train", {}, "`dataset_dir` or `datalist` is missing"),
+        ("evaluate", {"dataset_dir": "scans"}, "`weights` is missing"),
+        ("train_diffusion", {}, "`cache_dir` or"),
+        ("sample", {"weights": "maisi-v1"}, "`diffusion_weights` is missing"),
+    ],
+)
+def test_mistyped_and_missing_keys(names, keys, message, tmp_path):
+    with pytest.raises(RuntimeError) as error:
+        run_here(names, output_dir=tmp_path, **keys)
+    assert message in str(error.value.__cause__)
+
+
+@pytest.mark.slow
+def test_a_process_that_was_killed_resumes_to_the_same_weights(datalist, tmp_path):
+    keys = {"datalist": datalist, "max_steps": 24, "checkpoint_every": 3, "patch_size": 16, "validation_size": 8}
+    checkpoint = tmp_path / "checkpoints" / "autoencoder.pt"
+    with subprocess.Popen(command("train+small", output_dir=tmp_path, **keys)) as process:
+        while not checkpoint.exists() and process.poll() is None:
+            time.sleep(0.02)
+        process.kill()
+    assert torch.load(checkpoint)["step"] < 24
+    resumed, whole = (run_here("train+small", output_dir=folder, **keys) for folder in (tmp_path, tmp_path / "whole"))
+    torch.testing.assert_close(tiny.saved_weights(resumed), tiny.saved_weights(whole), rtol=0, atol=0)
+
+
+@pytest.mark.net
+@pytest.mark.slow
+@pytest.mark.parametrize("processes", [1, 2])
+def test_both_models_learn_from_the_command_line(processes, datalist, tmp_path):
+    def run(names, **keys):
+        subprocess.run(command(names, processes, **keys), check=True, timeout=600)
+
+    weights, cache = tmp_path / "autoencoder", tmp_path / "cache"
+    run("train+small", datalist=datalist, output_dir=tmp_path, max_steps=60, checkpoint_every=20, patch_size=24)
+    run("evaluate", datalist=datalist, weights=weights, output_dir=tmp_path)
+    run("encode", datalist=datalist, weights=weights, cache_dir=cache)
+    run("train_diffusion+small", cache_dir=cache, output_dir=tmp_path, max_steps=100, checkpoint_every=50)
+    run("sample", weights=weights, diffusion_weights=tmp_path / "diffusion", output_dir=tmp_path / "samples", count=2)
+
+    truth = nib.load(datalist.with_name("d.nii.gz")).get_fdata()
+    with (tmp_path / "evaluation" / "metrics.csv").open() as file:
+        [row] = csv.DictReader(file)
+    best_constant = 20 * np.log10(2000 / truth.std())
+    assert float(row["psnr"]) > best_constant + 5
+
+    # The denoiser starts out predicting 0, so its first loss is that of knowing nothing.
+    ignorant = tiny.curve(tmp_path, "diffusion", "loss")[0]
+    assert tiny.curve(tmp_path, "diffusion", "validation_loss")[-1] < 0.7 * ignorant
+    first, second = (nib.load(path).get_fdata() for path in sorted((tmp_path / "samples").glob("*.nii.gz")))
+    assert first.shape == (32, 32, 32)
+    assert not np.allclose(first, second)
