@@ -12,6 +12,7 @@ import torch
 
 SECTIONS = [
     "network",
+    "cache",
 ]
 
 
