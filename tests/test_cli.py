@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ from monai_ext.cli import main
 from monai_ext.data import LatentCache, Preprocessing
 from monai_ext.workflows import reconstruct
 from tests.encoding import assert_equal_images, cached, encode, weights
-from tests.scans import flip_bit, write_scans
+from tests.scans import flip_bit, voxels, write_scan, write_scans
 
 ENCODE = "encode scans --modality CT --weights weights_0 --cache cache"
 
@@ -81,6 +82,22 @@ def test_wrong_usage_is_status_2_and_does_nothing(line, message, tmp_path, capsy
     assert run(line) == 2
     assert message in capsys.readouterr().err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["scans", "weights_0"]
+
+
+@pytest.mark.parametrize("command", ["encode", "decode", "reconstruct"])
+def test_a_budget_that_is_too_small_is_refused_with_one_that_does_for_every_scan(command, tmp_path, capsys):
+    write_scan(tmp_path / "scans/scan_1.nii.gz", voxels((40, 40, 9)))
+    encode("scans", tmp_path)
+    line = {
+        "encode": ENCODE.replace("--cache cache", "--cache out"),
+        "decode": "decode --weights weights_0 --cache cache --output out",
+        "reconstruct": "reconstruct scans --modality ct --weights weights_0 --output out",
+    }[command]
+    assert run(f"{line} --max-memory 1KB") == 2
+    assert not list(tmp_path.glob("out/**/scan*"))
+    (smallest,) = re.findall(r"would do is (.*)\.", capsys.readouterr().err)
+    assert main([*line.split(), "--max-memory", smallest]) == 0
+    assert run(f"{ENCODE} --max-memory 1KB") == 0  # There is nothing to encode.
 
 
 def test_cache_and_bundle_commands(tmp_path, capsys):

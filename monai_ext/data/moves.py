@@ -67,7 +67,7 @@ def _by_folder(new: Sequence[Path], strays: Mapping[Path, Entry], moves: Mapping
     folders = Counter(pair for path, place in moves.items() for pair in _folders(strays[place].scan.path, path))
     taken = set(moves.values())
     left = {entry.scan.path: place for place, entry in strays.items() if place not in taken}
-    found = {}
+    found: dict[Path, Path] = {}
     for (old_folder, new_folder), unchanged in folders.most_common():
         olds = {
             path: old

@@ -72,7 +72,8 @@ def _read_header(path: Path) -> Any:
 
 
 def _choose_affine(header: Any) -> tuple[np.ndarray, tuple[str, ...]]:
-    sform = qform = None
+    sform: Any = None
+    qform: Any = None
     if isinstance(header, nib.Nifti1Header):
         sform, qform = header.get_sform(coded=True)[0], header.get_qform(coded=True)[0]
     if sform is None and qform is None:

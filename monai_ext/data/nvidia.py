@@ -31,7 +31,7 @@ def write_embedding(path: Path, entry: Entry, settings: Settings, latent: torch.
     """Write a latent ``[C, X, Y, Z]``, unscaled, and its sidecar."""
     sidecar = {
         **entry.scan.fields,
-        "dim": entry.geometry.padded_size,
+        "dim": entry.shape[1:],
         "spacing": entry.geometry.spacing,
         "modality": entry.scan.modality,
         _OURS: {"settings": asdict(settings), "geometry": asdict(entry.geometry), "sections": entry.scan.sections},

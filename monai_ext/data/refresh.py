@@ -44,7 +44,7 @@ class Refresh:
         known = next(iter(entries.values()), None)
         with naming(scan.path):
             self.content = Content.of(scan.path, known.content if known and known.scan.path == scan.path else None)
-        self.scan = _merged(replace(scan, modality=modality), known and known.scan)
+        self.scan = _merged(replace(scan, modality=modality), known.scan if known else None)
 
         for flip, entry in entries.items():
             if entry.content.sha256 != self.content.sha256:

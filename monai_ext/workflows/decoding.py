@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import torch
 
 from monai_ext.data.cache import LatentCache
 from monai_ext.data.discovery import Inputs
+from monai_ext.data.entry import Entry
 from monai_ext.data.errors import CacheError
 from monai_ext.data.files import Content
 from monai_ext.data.geometry import Geometry
@@ -18,7 +19,7 @@ from monai_ext.data.preprocessing import Preprocessing
 from monai_ext.data.scan import Scan, common_root
 from monai_ext.networks.weights import weights_id
 from monai_ext.workflows.pipeline import Job, on_main, run_jobs
-from monai_ext.workflows.preflight import list_scans, load_autoencoder, output_paths
+from monai_ext.workflows.preflight import check_budget, image_shapes, list_scans, load_autoencoder, output_paths
 from monai_ext.workflows.report import Report
 from monai_ext.workflows.runtime import Runtime
 
@@ -53,7 +54,17 @@ def decode(
             f"The cache {cache.folder} was encoded with the weights {cache.settings.weights[:12]}, but {weights} are "
             f"{identity[:12]}. Latents mean something only to the weights that encoded them."
         )
-    readers = on_main(runtime.layout, partial(_plan_decoding, cache, output_dir))
+    entries, damaged = on_main(runtime.layout, cache.survey)
+    if not entries and not damaged:
+        raise CacheError(f"The cache {cache.folder} is empty. Fill it with `monai-ext encode`.")
+    entries = {file: entry for file, entry in entries.items() if not entry.flip}
+    check_budget(runtime, vae, "decode", (entry.shape for entry in entries.values()))
+    outputs = on_main(runtime.layout, partial(_outputs, list(entries.values()), output_dir))
+    readers = {
+        str(entry.scan.path): partial(_read_entry, cache, file, output)
+        for (file, entry), output in zip(entries.items(), outputs, strict=True)
+    }
+    readers |= {str(file): partial(_fail, error) for file, error in damaged.items()}
     return run_jobs(readers, partial(runtime.decode, vae), runtime.layout, "Decoding")
 
 
@@ -76,6 +87,7 @@ def reconstruct(
     runtime, preprocessing = runtime or Runtime(), preprocessing or Preprocessing()
     scans = on_main(runtime.layout, partial(list_scans, inputs, modality, dataset_dir))
     vae = load_autoencoder(runtime, weights)
+    check_budget(runtime, vae, "reconstruct", image_shapes(preprocessing, scans))
     outputs = on_main(runtime.layout, partial(output_paths, scans, [scan.name() for scan in scans], output_dir))
     readers = {
         str(scan.path): partial(_read_scan, preprocessing, scan, output)
@@ -86,26 +98,21 @@ def reconstruct(
     )
 
 
-def _plan_decoding(cache: LatentCache, output_dir: str | os.PathLike) -> dict[str, Callable[[], Job]]:
-    sound, damaged = cache.survey()
-    entries = {file: entry for file, entry in sound.items() if not entry.flip}
-    # Reading a damaged entry raises, which puts it among the failures.
-    readers: dict[str, Callable[[], Job]] = {str(file): partial(_read_entry, cache, file, Path()) for file in damaged}
-    if not entries and not damaged:
-        raise CacheError(f"The cache {cache.folder} is empty. Fill it with `monai-ext encode`.")
-    if scans := [entry.scan for entry in entries.values()]:
-        root = common_root(scans)
-        outputs = output_paths(scans, [scan.name(root) for scan in scans], output_dir)
-        for (file, entry), output in zip(entries.items(), outputs, strict=True):
-            # The cache can't know where its sources have been moved or copied to, but it knows their content.
-            if _holds(output, entry.content):
-                raise ValueError(f"The output {output} would overwrite a scan. Choose another output folder.")
-            readers[str(entry.scan.path)] = partial(_read_entry, cache, file, output)
-    return readers
+def _outputs(entries: Sequence[Entry], output_dir: str | os.PathLike) -> list[Path]:
+    if not (scans := [entry.scan for entry in entries]):
+        return []
+    root = common_root(scans)
+    outputs = output_paths(scans, [scan.name(root) for scan in scans], output_dir)
+    # The cache can't know where its sources have been moved or copied to, but it knows their content.
+    sizes, digests = {entry.content.size for entry in entries}, {entry.content.sha256 for entry in entries}
+    for output in outputs:
+        if output.is_file() and output.stat().st_size in sizes and Content.of(output).sha256 in digests:
+            raise ValueError(f"The output {output} would overwrite a scan. Choose another output folder.")
+    return outputs
 
 
-def _holds(path: Path, content: Content) -> bool:
-    return path.is_file() and path.stat().st_size == content.size and Content.of(path).sha256 == content.sha256
+def _fail(error: Exception) -> Job:
+    raise error
 
 
 def _read_entry(cache: LatentCache, file: Path, output: Path) -> Job:

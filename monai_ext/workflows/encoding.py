@@ -16,9 +16,10 @@ from monai_ext.data.moves import follow_moves
 from monai_ext.data.preprocessing import Preprocessing, flip_view, parse_flips
 from monai_ext.data.refresh import Refresh
 from monai_ext.data.scan import Scan
+from monai_ext.networks.arguments import flag
 from monai_ext.networks.weights import weights_id
 from monai_ext.workflows.pipeline import Job, on_main, run_jobs
-from monai_ext.workflows.preflight import list_scans, load_autoencoder
+from monai_ext.workflows.preflight import check_budget, image_shapes, list_scans, load_autoencoder
 from monai_ext.workflows.report import Report
 from monai_ext.workflows.runtime import Runtime
 
@@ -61,8 +62,12 @@ def encode(
     views = parse_flips(flips)
     scans = on_main(runtime.layout, partial(list_scans, inputs, modality, dataset_dir))
     vae = load_autoencoder(runtime, weights)
+    if flag("replace", replace):  # It may discard everything, and must not do so for a job that is then refused.
+        check_budget(runtime, vae, "encode", image_shapes(preprocessing, scans))
     settings = Settings(weights_id(vae), preprocessing.describe(), runtime.precision)
     cache, present = on_main(runtime.layout, partial(open_for_writing, cache_dir, settings, scans, replace))
+    new = [scan for scan, flips_present in zip(scans, present, strict=True) if not flips_present]
+    check_budget(runtime, vae, "encode", image_shapes(preprocessing, new))
     readers = {
         str(scan.path): partial(_read, cache, scan, {*views, *flips_present}, preprocessing)
         for scan, flips_present in zip(scans, present, strict=True)

@@ -8,7 +8,7 @@ import torch
 from monai_ext.data import CacheError, LatentCache, Preprocessing
 from monai_ext.workflows import FailedInputsError, decode, reconstruct
 from tests.encoding import encode, saved_autoencoder, weights
-from tests.scans import AFFINE, ct_image, flip_bit, voxels, write_scan, write_scans
+from tests.scans import AFFINE, ct_image, flip_bit, voxels, write_json, write_scan, write_scans
 
 UNUSABLE = {"4d_time_series.nii", "5d_vector.nii.gz", "rgb.nii"}
 
@@ -89,7 +89,7 @@ def test_an_image_that_is_not_finite_is_not_written(tmp_path):
 def test_every_real_format_goes_back_onto_its_grid(real_data, tmp_path):
     sitk = pytest.importorskip("SimpleITK")
     with pytest.raises(FailedInputsError) as failure:
-        encode(real_data / "formats", tmp_path, modality="mr", preprocessing=Preprocessing(spacing=2))
+        encode(real_data / "formats", tmp_path, modality="mr", preprocessing=Preprocessing(spacing=4))
     report = failure.value.report
     assert set(report.failed) == {str(real_data / "formats" / name) for name in UNUSABLE}
     decode(weights(tmp_path), tmp_path / "cache", tmp_path / "out")
@@ -103,3 +103,11 @@ def test_every_real_format_goes_back_onto_its_grid(real_data, tmp_path):
         source, result = nib.load(twin), nib.load(tmp_path / "out" / f"{name}.nii.gz")
         assert result.shape == source.shape[:3]
         np.testing.assert_allclose(result.affine, source.affine, atol=1e-3)
+
+
+def test_a_label_map_is_never_overwritten(tmp_path):
+    for folder in ("images", "labels"):
+        write_scan(tmp_path / folder / "a.nii.gz")
+    datalist = write_json(tmp_path / "list.json", [{"image": "images/a.nii.gz", "label": "labels/a.nii.gz"}])
+    with pytest.raises(ValueError, match=r"would overwrite the input .*labels"):
+        reconstruct(datalist, weights(tmp_path), tmp_path / "labels", modality="ct")

@@ -120,6 +120,9 @@ def test_other_settings_are_refused_with_the_difference(options, difference, sca
 
 def test_replacing_leaves_only_the_new_latents(scans, tmp_path):
     assert encode(scans, tmp_path, replace=True) == ["unchanged"] * 3
+    for options in ({"replace": "false"}, {"replace": True, "runtime": Runtime(max_memory=1000)}):
+        with pytest.raises(ValueError, match=r"True or False|too small"):
+            encode(scans, tmp_path, seed=1, **options)
     reader = LatentDataset(tmp_path / "cache")
     assert encode(scans / "scan_0.nii.gz", tmp_path, seed=1, replace=True) == ["encoded"]
     encode(scans / "scan_0.nii.gz", tmp_path / "fresh", seed=1)

@@ -25,7 +25,7 @@ def test_export_gives_nvidias_layout_and_comes_back(tmp_path):
     np.testing.assert_array_equal(image.get_fdata(), item["image"].permute(1, 2, 3, 0))
     np.testing.assert_array_equal(image.affine, item["affine"])
     sidecar = json.loads((tmp_path / "emb/a/scan_emb.nii.gz.json").read_text())
-    expected = {"dim": [64, 32, 32], "spacing": [1.5, 1, 2.5], "modality": "ct", "top_region_index": [0, 1, 0, 0]}
+    expected = {"dim": [16, 8, 8], "spacing": [1.5, 1, 2.5], "modality": "ct", "top_region_index": [0, 1, 0, 0]}
     assert {key: sidecar[key] for key in expected} == expected
     datalist = json.loads((tmp_path / "emb/datalist_emb.json").read_text())
     assert datalist["validation"] == [{"image": "b/scan.nii.gz", "modality": "ct"}]
@@ -40,7 +40,7 @@ def test_export_gives_nvidias_layout_and_comes_back(tmp_path):
 
 def test_an_imported_latent_is_a_frozen_sample_of_the_given_weights(tmp_path, caplog):
     path = write_scan(tmp_path / "emb/a_emb.nii.gz", LATENT)
-    sidecar = {"dim": [32, 16, 24], "spacing": [1.5, 1, 2.5], "modality": "ct", "bottom_region_index": [0, 0, 1, 0]}
+    sidecar = {"dim": [8, 4, 6], "spacing": [1.5, 1, 2.5], "modality": "ct", "bottom_region_index": [0, 0, 1, 0]}
     write_json(tmp_path / "emb/a_emb.nii.gz.json", sidecar)
     write_scan(tmp_path / "emb/a.nii.gz")
     for outcome in ("imported", "unchanged"):
