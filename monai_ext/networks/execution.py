@@ -187,8 +187,9 @@ class Execution:
         if self.group is not None:
             ranks = Ranks(self.group, dim + 2, deal(shape[dim + 2], self.group.size(), coder.grain), weight.device)
         slabs = ceil_div(splits, 1 if ranks is None else len(ranks.shares))
-        # Work space shrinks with the split too, or it would soon outweigh a rank's share.
-        return Plan(_precision(weight), weight.device, dim, slabs, ranks, shrink=min(splits, 4))
+        # Work space shrinks with the split too, or it would soon outweigh a rank's share. Much smaller boxes are slow.
+        shrink = min(splits, 2) if ranks is None else min(len(ranks.shares), 4)
+        return Plan(_precision(weight), weight.device, dim, slabs, ranks, shrink=shrink)
 
     def _options(self, coder: Coder, shape: Sequence[int]) -> Iterator[Option]:
         plan, share = self._plan(coder, shape), list(shape)

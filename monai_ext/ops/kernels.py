@@ -11,14 +11,15 @@ import torch
 
 from monai_ext.ops.direct import DirectKernel
 from monai_ext.ops.geometry import ConvKind
+from monai_ext.ops.narrow import NarrowKernel
 from monai_ext.ops.norm import wide
 from monai_ext.ops.winograd import WinogradKernel
 
 Kernel = DirectKernel | WinogradKernel
 
 # On fewer output voxels, transforming the weight costs more than the saved multiplications.
-_WINOGRAD_VOXELS = 2048
-_WINOGRAD_CHANNELS = 16
+_WINOGRAD_VOXELS = 1728
+_NARROW_CHANNELS = 4
 
 
 @cache
@@ -43,8 +44,9 @@ def arithmetic(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 def choose_kernel(
     kind: ConvKind, in_channels: int, out_shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> type[Kernel]:
-    """Winograd's kernel where it has been measured to win, and PyTorch's everywhere else."""
-    applies = kind in (ConvKind.SAME, ConvKind.UP) and len(out_shape) == 5 and dtype == wide(dtype)
-    voxels, channels = out_shape[0] * math.prod(out_shape[2:]), max(in_channels, out_shape[1])
-    wins = device.type == "cpu" and voxels >= _WINOGRAD_VOXELS and channels >= _WINOGRAD_CHANNELS
-    return WinogradKernel if applies and wins else DirectKernel
+    """Our own kernels where they have been measured to win, and PyTorch's everywhere else."""
+    if device.type != "cpu" or len(out_shape) != 5 or dtype != wide(dtype) or kind not in (ConvKind.SAME, ConvKind.UP):
+        return DirectKernel
+    if kind is ConvKind.SAME and min(in_channels, out_shape[1]) <= _NARROW_CHANNELS:
+        return NarrowKernel
+    return WinogradKernel if out_shape[0] * math.prod(out_shape[2:]) >= _WINOGRAD_VOXELS else DirectKernel

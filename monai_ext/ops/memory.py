@@ -53,16 +53,18 @@ class Buffer:
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._data = torch.empty(0, dtype=dtype, device=device)
+        self._views: dict[tuple[int, ...], Tensor] = {}
 
     def take(self, *shape: int) -> Tensor:
         """A contiguous tensor."""
-        return self._strided(shape, range(len(shape)))
+        if shape not in self._views:
+            size = math.prod(shape)
+            if size > self._data.numel():
+                self._views.clear()
+                self._data = empty([size], self._data.dtype, self._data.device)
+            self._views[shape] = self._data[:size].view(shape)
+        return self._views[shape]
 
     def volume(self, shape: Sequence[int]) -> Tensor:
         """A channels-last tensor `[N, C, ...]`."""
-        return self._strided(shape, channels_last(len(shape)))
-
-    def _strided(self, shape: Sequence[int], order: Sequence[int]) -> Tensor:
-        if math.prod(shape) > self._data.numel():
-            self._data = empty([math.prod(shape)], self._data.dtype, self._data.device)
-        return self._data.as_strided(shape, strides_of(shape, order))
+        return self.take(shape[0], *shape[2:], shape[1]).movedim(-1, 1)

@@ -61,9 +61,9 @@ def _axis(kind: ConvKind, length: int, border: tuple[int, int], dtype: torch.dty
 
 
 def _as_tiles(volume: Tensor) -> Tensor:
-    """View `[N, C, X, Y, Z]` as `[4, 4, 4, Z/4, Y/4, X/4, N, C]`, the order in which the products come out."""
+    """View `[N, C, X, Y, Z]` as `[4, 4, 4, X/4, Y/4, Z/4, N, C]`, the order in which the products come out."""
     n, c, x, y, z = volume.shape
-    return volume.view(n, c, x // TILE, TILE, y // TILE, TILE, z // TILE, TILE).permute(3, 5, 7, 6, 4, 2, 0, 1)
+    return volume.view(n, c, x // TILE, TILE, y // TILE, TILE, z // TILE, TILE).permute(3, 5, 7, 2, 4, 6, 0, 1)
 
 
 class WinogradKernel:
@@ -77,8 +77,8 @@ class WinogradKernel:
         self._a, self._g = _matrices(dtype)
         out_channels, in_channels = weight.shape[:2]
         flat = empty([_PRODUCTS * out_channels * in_channels], dtype, weight.device).view(_PRODUCTS, -1)
-        torch.mm(self._g, weight.to(dtype).reshape(-1, 27).T, out=flat)
-        self.weight = flat.view(_PRODUCTS, out_channels, in_channels)
+        torch.mm(self._g, weight.to(dtype).transpose(0, 1).reshape(-1, 27).T, out=flat)
+        self.weight = flat.view(_PRODUCTS, in_channels, out_channels)
         self._weight_grad: Tensor | None = None
         # Each step reads the buffer that the step before it wrote, and writes the other.
         self._buffers = cycle([Buffer(dtype, weight.device) for _ in range(2)])
@@ -92,9 +92,9 @@ class WinogradKernel:
     def forward(self, window: Tensor, borders: Borders, out: Tensor) -> None:
         inputs = self._transform(window, self._axes(window, borders))
         products = self._take(_PRODUCTS, inputs.shape[1], out.shape[1])
-        torch.bmm(inputs, self.weight.mT, out=products)
-        for axis in range(3):
-            products = self._multiply(self._a.T, products.view(TILE**axis, _POINTS, -1))
+        torch.bmm(inputs, self.weight, out=products)
+        for axis in (2, 1, 0):
+            products = self._multiply(self._a.T, products.view(_POINTS**axis, _POINTS, -1))
         lengths = [ceil_div(length, TILE) * TILE for length in out.shape[2:]]
         ragged = lengths != list(out.shape[2:])
         whole = next(self._buffers).volume([*out.shape[:2], *lengths]) if ragged else out
@@ -109,19 +109,21 @@ class WinogradKernel:
         axes = self._axes(window, borders)
         tiles = _as_tiles(pad(grad, [(0, -length % TILE) for length in grad.shape[2:]]))
         products = self._take(*tiles.shape).copy_(tiles)
-        for axis in (2, 1, 0):
-            products = self._multiply(self._a, products.view(TILE**axis, TILE, -1), None if axis else self._kept)
+        for axis in (0, 1, 2):
+            buffer = self._kept if axis == 2 else None
+            products = self._multiply(self._a, products.view(_POINTS**axis, TILE, -1), buffer)
         products = products.view(_PRODUCTS, -1, grad.shape[1])
         if for_weight:
-            self._accumulator().baddbmm_(products.mT, self._transform(window, axes))
+            self._accumulator().baddbmm_(self._transform(window, axes).mT, products)
         if not for_input:
             return None
         inputs = self._take(_PRODUCTS, products.shape[1], window.shape[1])
-        torch.bmm(products, self.weight, out=inputs)
+        torch.bmm(products, self.weight.mT, out=inputs)
         return self._transform_adjoint(inputs, axes, window.shape)
 
     def weight_grad(self) -> Tensor:
-        return (self._accumulator().view(_PRODUCTS, -1).T @ self._g).view(*self.weight.shape[1:], 3, 3, 3)
+        grad = self._accumulator().view(_PRODUCTS, -1).T @ self._g
+        return grad.view(*self.weight.shape[1:], 3, 3, 3).transpose(0, 1)
 
     def _accumulator(self) -> Tensor:
         if self._weight_grad is None:
@@ -132,32 +134,35 @@ class WinogradKernel:
         return next(self._buffers).take(*shape)
 
     def _multiply(self, matrix: Tensor, batch: Tensor, buffer: Buffer | None = None) -> Tensor:
-        out = (buffer or next(self._buffers)).take(len(batch), len(matrix), batch.shape[2])
-        return torch.bmm(matrix.expand(len(batch), -1, -1), batch, out=out)
+        out = (buffer or next(self._buffers)).take(batch.shape[0], matrix.shape[0], batch.shape[2])
+        return torch.bmm(matrix.expand(batch.shape[0], -1, -1), batch, out=out)
 
     def _axes(self, window: Tensor, borders: Borders) -> list[_Axis]:
         return [_axis(self.kind, *axis, self.dtype) for axis in zip(window.shape[2:], borders, strict=True)]
 
     def _transform(self, window: Tensor, axes: list[_Axis]) -> Tensor:
         """Bᵀ on each axis: `[N, C, X, Y, Z]` to `[216, tiles, C]`."""
-        x, batch = window.movedim(1, -1), len(window)
-        for length, tiles in zip(window.shape[2:], axes, strict=True):
-            # The tile's index goes in front, because `bmm` is fast only into contiguous memory.
+        x, batch = window.movedim(1, -1), window.numel() // window.shape[1]
+        # The innermost axis makes the smallest matrices, so it goes first, while there is the least data.
+        for length, tiles in zip(window.shape[:1:-1], reversed(axes), strict=True):
+            batch //= length
             source = x.view(batch, length, -1)
+            # The tile's index goes in front, because `bmm` is fast only into contiguous memory.
             x = self._take(len(tiles), batch, _POINTS, source.shape[2])
             for (planes, matrix), out in zip(tiles, x.unbind(), strict=True):
                 torch.bmm(matrix.expand(batch, -1, -1), source[:, planes], out=out)
-            batch *= len(tiles) * _POINTS
+            batch *= len(tiles)
         return x.view(-1, _PRODUCTS, window.shape[1]).transpose(0, 1)
 
     def _transform_adjoint(self, inputs: Tensor, axes: list[_Axis], shape: Sequence[int]) -> Tensor:
         """B on each axis, summed where tiles overlap: `[216, tiles, C]` to `shape`."""
         x = self._take(inputs.shape[1], _PRODUCTS, shape[1]).copy_(inputs.transpose(0, 1))
-        batch = len(x) * _PRODUCTS
-        for length, tiles in zip(shape[:1:-1], reversed(axes), strict=True):
-            batch //= len(tiles) * _POINTS
+        batch = len(x)
+        for length, tiles in zip(shape[2:], axes, strict=True):
+            batch //= len(tiles)
             source = x.view(len(tiles), batch, _POINTS, -1)
             x = self._take(batch, length, source.shape[3]).zero_()
             for (planes, matrix), tile in zip(tiles, source.unbind(), strict=True):
                 x[:, planes].add_(self._multiply(matrix.T, tile, self._kept))
+            batch *= length
         return x.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1)

@@ -18,7 +18,7 @@ from monai_ext.parallel.tiling import Box, Tiling, choose_counts
 # On a CPU, a box and its Winograd transforms should stay in the cache, but hold enough tiles to be worth a pass over
 # the weights. On a GPU, it must only stay well below the 2³¹ elements at which convolution and upsampling break.
 _CPU_BOX_ELEMENTS = 1 << 19
-_CPU_BOX_VOXELS = 4096
+_CPU_BOX_VOXELS = 8192
 _GPU_BOX_ELEMENTS = 1 << 27
 _PARKED_SLAB_PLANES = 32
 
@@ -52,12 +52,13 @@ class Plan:
     ) -> Tiling:
         """The boxes for a convolution of an input of this shape, with or without halos from its neighbours."""
         lengths = [kind.output_length(length) for length in shape[2:]]
-        # A strided convolution's window is larger than its box.
-        channels = max(shape[1] * (2 ** len(lengths) if kind is ConvKind.DOWN else 1), out_channels)
-        if self.device.type != "cpu":
-            voxels = _GPU_BOX_ELEMENTS // channels
+        channels = max(shape[1], out_channels)
+        if self.device.type == "cpu":
+            voxels = max(_CPU_BOX_ELEMENTS // channels, _CPU_BOX_VOXELS)
         else:
-            voxels = max(_CPU_BOX_ELEMENTS // channels, 1 if kind is ConvKind.DOWN else _CPU_BOX_VOXELS)
+            voxels = _GPU_BOX_ELEMENTS // channels
+        if kind is ConvKind.DOWN:  # Its window is eight times its box.
+            voxels //= 4
         at_least = [self.slabs if axis == self.dim else 1 for axis in range(len(lengths))]
         if self.scratch is not None:  # A whole slab of each parked operand is in memory at a time.
             at_least[self.dim] = max(self.slabs, ceil_div(lengths[self.dim] * self.shrink, _PARKED_SLAB_PLANES))
