@@ -85,7 +85,7 @@ def _second_encode(folder: Path, device: str) -> Iterator[Row]:
         for copy in range(10):
             path = entry.scan.path.with_name(f"{copy}_{entry.scan.path.name}")
             large.write(replace(entry, scan=replace(entry.scan, path=path)), mu, sigma)
-    many, few = (measure(_opening, cache.folder, repeats=3).seconds for cache in (large, small))
+    many, few = (measure(_opening, cache.folder, repeats=7).seconds for cache in (large, small))
     yield Row("open 10,000 entries, beside 1,000", "time", many, few, "s", at_most=12)
 
 

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,9 @@ from monai_ext.data.scan import Scan
 __all__ = ["FORMAT_VERSION", "dump_entry", "dump_settings", "load_entry", "load_header", "load_settings"]
 
 FORMAT_VERSION = 1
+
+# Thousands of entries name the same few folders.
+_shared_path = lru_cache(maxsize=64)(Path)
 
 
 def dump_settings(settings: Settings) -> bytes:
@@ -83,8 +87,14 @@ def _record(path: Path, file: Any) -> dict[str, Any]:
 
 def _parse(record: dict[str, Any]) -> tuple[Entry, Settings]:
     listed = record["scan"]
-    paths = {key: listed[key] and Path(listed[key]) for key in ("path", "root", "datalist", "dataset_dir")}
-    scan = Scan(modality=listed["modality"], sections=tuple(listed["sections"]), fields=listed["fields"], **paths)
+    shared = {key: listed[key] and _shared_path(listed[key]) for key in ("root", "datalist", "dataset_dir")}
+    scan = Scan(
+        Path(listed["path"]),
+        modality=listed["modality"],
+        sections=tuple(listed["sections"]),
+        fields=listed["fields"],
+        **shared,
+    )
     entry = Entry(
         scan=scan,
         content=Content(**record["content"]),

@@ -9,7 +9,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from monai.data import Dataset
@@ -39,12 +40,27 @@ _GEOMETRY_FIELDS = {
 _OWN_FIELDS = {"image", *_GEOMETRY_FIELDS, "modality", "id", "source", "dataset_dir", "flip"}
 
 
+class _View(NamedTuple):
+    """The little that is kept of an item between reads. There may be a million, and each worker has a copy."""
+
+    source: str
+    flip: str
+    sections: tuple[str, ...]
+    fields: tuple[str, ...]
+
+    @classmethod
+    def of(cls, scan: Scan, flip: str) -> _View:
+        fields = tuple(name for name, value in _datalist_fields(scan).items() if value is not None)
+        return cls(str(scan.path), flip, scan.sections, fields)
+
+
 class _Latents(Dataset):
     """Makes the items, so that their fields can't depend on where the latents come from."""
 
     def __init__(
         self,
-        views: Sequence[tuple[Scan, str]],
+        views: Sequence[_View],
+        root: str | os.PathLike,
         sample: bool,
         scale: bool | float,
         section: str | None,
@@ -52,19 +68,19 @@ class _Latents(Dataset):
     ) -> None:
         if not isinstance(scale, bool) and not (isinstance(scale, int | float) and 0 < scale < math.inf):
             raise ValueError(f"scale must be True, False or a positive scale factor, but it is {scale!r}.")
-        self.sections = sorted({name for scan, _ in views for name in scan.sections})
+        self.sections = sorted({name for view in views for name in view.sections})
         section = section and section_name(section)
         if section and section not in self.sections:
             raise ValueError(f"No scan is in the section {section!r}. The sections are: {', '.join(self.sections)}.")
-        super().__init__([i for i, (scan, _) in enumerate(views) if not section or section in scan.sections], transform)
+        super().__init__([i for i, view in enumerate(views) if not section or section in view.sections], transform)
         self.sample = sample
         self._scale = scale
         self._views = views
-        self._root = common_root(scan for scan, _ in views)
+        self._root = root
 
     @abstractmethod
-    def _latent(self, view: int) -> tuple[Geometry, torch.Tensor, torch.Tensor]:
-        """The geometry, μ and σ of one of the views. The tensors are the caller's to change."""
+    def _latent(self, view: int) -> tuple[Scan, Geometry, torch.Tensor, torch.Tensor]:
+        """The scan, geometry, μ and σ of one of the views. The tensors are the caller's to change."""
 
     @abstractmethod
     def _moments(self) -> Iterable[Moments]:
@@ -79,18 +95,18 @@ class _Latents(Dataset):
 
     def require(self, *fields: str) -> None:
         """Raise `ValueError` now, rather than at some step of training, unless every item has these fields."""
-        scans = [self._views[view][0] for view in self.data]
+        views = [self._views[view] for view in self.data]
         for field in sorted(set(fields) - _OWN_FIELDS):
-            if lacking := [scan.path for scan in scans if _datalist_fields(scan).get(field) is None]:
+            if lacking := [view.source for view in views if field not in view.fields]:
                 raise ValueError(
-                    f"The field {field!r} is needed, but {len(lacking)} of {len(scans)} items lack it, such as "
+                    f"The field {field!r} is needed, but {len(lacking)} of {len(views)} items lack it, such as "
                     f"{lacking[0]}. Add it to the datalist; `monai-ext encode` then updates a cache without encoding."
                 )
 
     def _transform(self, index: int) -> Any:
         view = self.data[index]
-        scan, flip = self._views[view]
-        geometry, latent, sigma = self._latent(view)
+        source, flip = self._views[view][:2]
+        scan, geometry, latent, sigma = self._latent(view)
         if self.sample:
             # torch's own generator is the one that data loaders seed anew for every worker and epoch.
             latent.addcmul_(sigma, torch.randn(latent.shape))
@@ -98,7 +114,7 @@ class _Latents(Dataset):
             "image": latent.mul_(self.scale_factor),
             **{name: torch.tensor(getattr(geometry, name), dtype=dtype) for name, dtype in _GEOMETRY_FIELDS.items()},
             "modality": scan.checked_modality(),
-            "id": scan.path.relative_to(self._root).as_posix() + (f":flip-{flip}" if flip else ""),
+            "id": Path(source).relative_to(self._root).as_posix() + (f":flip-{flip}" if flip else ""),
             "source": str(scan.path),
             "dataset_dir": str(scan.dataset_dir or ""),
             "flip": flip,
@@ -133,21 +149,27 @@ class LatentDataset(_Latents):
         transform: Callable | None = None,
     ) -> None:
         self.cache = cache_dir if isinstance(cache_dir, LatentCache) else LatentCache(cache_dir)
-        entries = self.cache.entries()
-        if not entries:
+        rows, roots = [], set()
+        for file in self.cache.files():
+            entry = self.cache.header(file)
+            rows.append(
+                (_View.of(entry.scan, entry.flip), str(file), tuple(entry.shape[1:]), entry.frozen, entry.moments)
+            )
+            roots.add(entry.scan.root)
+        if not rows:
             raise CacheError(f"The cache {self.cache.folder} is empty. Fill it with `monai-ext encode`.")
-        self._files, self._entries = list(entries), list(entries.values())
-        super().__init__([(entry.scan, entry.flip) for entry in self._entries], sample, scale, section, transform)
-        self.shapes = [tuple(self._entries[view].shape[1:]) for view in self.data]
-        if sample and (frozen := sum(self._entries[view].frozen for view in self.data)):
-            logger.warning("%d latents in %s are imported samples, whose noise is frozen.", frozen, self.cache.folder)
+        views, self._files, shapes, frozen, self._all_moments = zip(*sorted(rows), strict=True)
+        super().__init__(views, os.path.commonpath(list(roots)), sample, scale, section, transform)
+        self.shapes = [shapes[view] for view in self.data]
+        if sample and (count := sum(frozen[view] for view in self.data)):
+            logger.warning("%d latents in %s are imported samples, whose noise is frozen.", count, self.cache.folder)
 
-    def _latent(self, view: int) -> tuple[Geometry, torch.Tensor, torch.Tensor]:
-        entry, mu, sigma = self.cache.read(self._files[view])
-        return entry.geometry, mu, sigma
+    def _latent(self, view: int) -> tuple[Scan, Geometry, torch.Tensor, torch.Tensor]:
+        entry, mu, sigma = self.cache.read(Path(self._files[view]))
+        return entry.scan, entry.geometry, mu, sigma
 
     def _moments(self) -> Iterable[Moments]:
-        return (entry.moments for entry in self._entries)
+        return self._all_moments
 
 
 class OnTheFlyDataset(_Latents):
@@ -184,26 +206,28 @@ class OnTheFlyDataset(_Latents):
         transform: Callable | None = None,
     ) -> None:
         scans = find_scans(inputs, modality, dataset_dir)
-        super().__init__([(s, flip) for s in scans for flip in parse_flips(flips)], sample, scale, section, transform)
+        self._scans = {str(scan.path): scan for scan in scans}
+        views = [_View.of(scan, flip) for scan in scans for flip in parse_flips(flips)]
+        super().__init__(views, common_root(scans), sample, scale, section, transform)
         self._encode = encode
         self._preprocessing = preprocessing or Preprocessing()
         for scan in scans:
             scan.checked_modality()
-        sizes = [self._preprocessing.padded_size(self._views[view][0]) for view in self.data]
+        sizes = [self._preprocessing.padded_size(self._scans[self._views[view].source]) for view in self.data]
         self.shapes = [tuple(length // downsampling for length in size) for size in sizes]
         _ = self.scale_factor  # Once, rather than in every worker of every epoch.
 
-    def _latent(self, view: int) -> tuple[Geometry, torch.Tensor, torch.Tensor]:
-        scan, flip = self._views[view]
-        image, geometry = flip_view(*self._preprocessing(scan), flip)
+    def _latent(self, view: int) -> tuple[Scan, Geometry, torch.Tensor, torch.Tensor]:
+        scan = self._scans[self._views[view].source]
+        image, geometry = flip_view(*self._preprocessing(scan), self._views[view].flip)
         with torch.no_grad():
             mu, sigma = (tensor[0].to("cpu", torch.float32, copy=True) for tensor in self._encode(image[None]))
         if not (mu.isfinite().all() and sigma.isfinite().all()):
             raise ScanError(f"{scan.path} has NaN or infinite values in its latent. Check the weights and precision.")
-        return geometry, mu, sigma
+        return scan, geometry, mu, sigma
 
     def _moments(self) -> Iterable[Moments]:
-        return (Moments.of(*self._latent(view)[1:]) for view in range(len(self._views)))
+        return (Moments.of(*self._latent(view)[2:]) for view in range(len(self._views)))
 
 
 def _datalist_fields(scan: Scan) -> dict[str, Any]:
