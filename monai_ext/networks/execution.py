@@ -26,7 +26,7 @@ from monai_ext.parallel.agreement import check_settings, check_values, failing_t
 from monai_ext.parallel.budget import MemoryEstimate, Option, options, too_small
 from monai_ext.parallel.compiled import CompiledRunner
 from monai_ext.parallel.plan import Plan
-from monai_ext.parallel.ranks import Ranks, deal
+from monai_ext.parallel.ranks import Ranks, broadcast_, deal
 from monai_ext.parallel.runner import Runner
 from monai_ext.parallel.sizes import parse_size
 
@@ -116,7 +116,7 @@ class Execution:
         x = self.admit(coder, x)
         compiling = torch.compiler.is_compiling()
         if _capturing():
-            return coder.chain(x, None, self._call)
+            return coder.chain(x, None, lambda block, x, _: block(x))
         if self.group is not None or self.max_memory is not None:
             _refuse_customised(coder)
             return (torch.compiler.disable(self._run_planned) if compiling else self._run_planned)(coder, x)
@@ -131,8 +131,7 @@ class Execution:
         """The first rank's `noise`, on every rank of the group."""
         if self.group is not None and not _capturing():
             check_settings({"the sample": (*noise.shape, noise.dtype)}, self.group, noise.device)
-            noise = noise.contiguous()
-            dist.broadcast(noise, group=self.group, group_src=0)
+            return broadcast_(noise.contiguous(), 0, self.group)
         return noise
 
     def estimate(self, coder: Coder, shape: Sequence[int]) -> MemoryEstimate:

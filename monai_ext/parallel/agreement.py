@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from monai_ext.ops.norm import wide
-from monai_ext.parallel.layout import RankError
+from monai_ext.parallel.errors import RankError
 from monai_ext.parallel.ranks import all_gather
 
 _MESSAGE_BYTES = 512

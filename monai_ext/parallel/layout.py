@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from monai_ext.parallel.errors import RankError, communicating
+
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
@@ -22,10 +24,6 @@ T = TypeVar("T")
 # A replica that has finished its scans waits for the others, however long they take. A rank that dies is still noticed
 # at once, because gloo sees its connections close.
 _PATIENCE = timedelta(days=14)
-
-
-class RankError(RuntimeError):
-    """Another rank of the group failed, and this one gives up the same piece of work."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,8 @@ class Layout:
         if self._group_messages is None:
             return value
         box = [value]
-        dist.broadcast_object_list(box, group=self._group_messages, group_src=0)
+        with communicating():
+            dist.broadcast_object_list(box, group=self._group_messages, group_src=0)
         return box[0]
 
     def collect(self, value: T) -> list[T]:
@@ -99,7 +98,8 @@ def _gather(value: T, group: dist.ProcessGroup | None) -> list[T]:
     if group is None:
         return [value]
     values: list[Any] = [None] * group.size()
-    dist.all_gather_object(values, value, group=group)
+    with communicating():
+        dist.all_gather_object(values, value, group=group)
     return values
 
 

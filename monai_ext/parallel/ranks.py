@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from monai_ext.ops.geometry import cut, size_of
+from monai_ext.parallel.errors import communicating
 
 Halos = tuple[Tensor | None, Tensor | None]
 """The planes just before and just after a share, where there are any."""
@@ -36,8 +37,16 @@ def deal(length: int, ranks: int, grain: int) -> list[int]:
 def all_gather(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
     """Every rank's `tensor`, stacked."""
     parts = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for _ in range(group.size())]
-    dist.all_gather(parts, tensor.contiguous(), group=group)
+    with communicating():
+        dist.all_gather(parts, tensor.contiguous(), group=group)
     return torch.stack(parts)
+
+
+def broadcast_(tensor: Tensor, source: int, group: dist.ProcessGroup) -> Tensor:
+    """Overwrite a contiguous `tensor` with that of the group's rank `source`."""
+    with communicating():
+        dist.broadcast(tensor, group=group, group_src=source)
+    return tensor
 
 
 @dataclass(frozen=True)
@@ -73,7 +82,8 @@ class Ranks:
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum of every rank's `tensor`, which may be overwritten."""
         tensor = tensor.contiguous()
-        dist.all_reduce(tensor, group=self.group)
+        with communicating():
+            dist.all_reduce(tensor, group=self.group)
         return tensor
 
     def scatter(self, whole: Tensor) -> Tensor:
@@ -113,8 +123,9 @@ class Ranks:
                 messages.append(dist.P2POp(dist.irecv, incoming, group=self.group, group_peer=peer))
                 halos[side] = incoming.movedim(-1, 1)
         # As one batch, so that NCCL doesn't deadlock on two neighbours that both send first.
-        for request in dist.batch_isend_irecv(messages) if messages else ():
-            request.wait()
+        with communicating():
+            for request in dist.batch_isend_irecv(messages) if messages else ():
+                request.wait()
         return halos[0], halos[1]
 
     def _own(self, whole: Tensor, shares: Sequence[int]) -> Tensor:
@@ -129,8 +140,7 @@ class Ranks:
             if length:
                 place = whole.narrow(self.axis, end - length, length)
                 part = (share.to(self.device) if rank == self.group.rank() else place).contiguous()
-                dist.broadcast(part, group=self.group, group_src=rank)
-                place.copy_(part)
+                place.copy_(broadcast_(part, rank, self.group))
         return whole
 
 

@@ -34,9 +34,12 @@ class Runner:
         query, context = qkv[:, :channels], qkv[:, channels:]
         if self.plan.ranks is not None:
             context = self.plan.ranks.gather(context, partial_grads=True)
-        tokens = [x.movedim(1, -1).flatten(1, -2).contiguous()[:, None] for x in (query, *context.chunk(2, 1))]
-        out = F.scaled_dot_product_attention(tokens[0], tokens[1], tokens[2], scale=scale)
-        return out[:, 0].mT.unflatten(2, query.shape[2:])
+        q, k, v = [x.movedim(1, -1).flatten(1, -2).contiguous()[:, None] for x in (query, *context.chunk(2, 1))]
+        count = q.shape[2]
+        if count == 0:  # Without a query PyTorch cuts the graph, and this rank would miss the backward exchanges.
+            q = F.pad(q, (0, 0, 0, 1))
+        out = F.scaled_dot_product_attention(q, k, v, scale=scale)
+        return out[:, 0, :count].mT.unflatten(2, query.shape[2:])
 
 
 def _start(plan: Plan, stage: Stage, operands: Operands) -> Sweep:
