@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
@@ -30,7 +30,7 @@ def follow_moves(cache: WritableCache, scans: Sequence[Scan]) -> list[Entry]:
     # After a kill the next run must come to the same conclusions. So the unchanged scans, which are the evidence for
     # the changed ones, move last, and so does each scan's unflipped view, which says that the scan is known.
     new = [path for place, path in places.items() if "" not in views.get(place, ())]
-    unchanged = _by_content(new, strays)
+    unchanged = _without_lookalikes(_by_content(new, strays), strays)
     changed = _by_folder([path for path in new if path not in unchanged], strays, unchanged)
     for path, place in (changed | unchanged).items():
         del strays[place]
@@ -41,7 +41,7 @@ def follow_moves(cache: WritableCache, scans: Sequence[Scan]) -> list[Entry]:
 
 
 def _by_content(new: Sequence[Path], strays: Mapping[Path, Entry]) -> dict[Path, Path]:
-    """A file with an entry's content is that entry's scan if it has the same name, or if the old file is gone."""
+    """A file with an entry's content may be that entry's scan if it has the same name, or the old file is gone."""
     by_digest = defaultdict(list)
     hints = set()
     for place, entry in strays.items():
@@ -62,9 +62,21 @@ def _by_content(new: Sequence[Path], strays: Mapping[Path, Entry]) -> dict[Path,
     return moves
 
 
+def _without_lookalikes(moves: Mapping[Path, Path], strays: Mapping[Path, Entry]) -> dict[Path, Path]:
+    """While the old file exists, only a copy of its whole folder replaces it: one of the same name, or more twins."""
+    folders = _moved_folders(moves, strays)
+    return {
+        path: place
+        for path, place in moves.items()
+        if not os.path.exists(old := strays[place].scan.path)
+        or _shared_ending(old, path) > 1
+        or folders[old.parent, path.parent] > 1
+    }
+
+
 def _by_folder(new: Sequence[Path], strays: Mapping[Path, Entry], moves: Mapping[Path, Path]) -> dict[Path, Path]:
     """A scan that changed while its folder moved is known by its place among those that didn't change."""
-    folders = Counter(pair for path, place in moves.items() for pair in _folders(strays[place].scan.path, path))
+    folders = _moved_folders(moves, strays)
     taken = set(moves.values())
     left = {entry.scan.path: place for place, entry in strays.items() if place not in taken}
     found: dict[Path, Path] = {}
@@ -85,7 +97,11 @@ def _shared_ending(old: Path, new: Path) -> int:
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
-def _folders(old: Path, new: Path) -> Iterator[tuple[Path, Path]]:
-    """The folder that moved, before and after, if the file kept its name."""
-    if old != new and (shared := _shared_ending(old, new)):
-        yield old.parents[shared - 1], new.parents[shared - 1]
+def _moved_folders(moves: Mapping[Path, Path], strays: Mapping[Path, Entry]) -> Counter[tuple[Path, Path]]:
+    """The folders that moved, before and after, each with the number of files that kept their place in it."""
+    pairs = ((strays[place].scan.path, path) for path, place in moves.items())
+    return Counter(
+        (old.parents[shared - 1], new.parents[shared - 1])
+        for old, new in pairs
+        if old != new and (shared := _shared_ending(old, new))
+    )

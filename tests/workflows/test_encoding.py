@@ -165,6 +165,12 @@ def test_scans_of_one_name_in_different_folders_stay_distinct(together, tmp_path
     assert_latents(tmp_path, *seeds(0, 1))
 
 
+def test_one_twin_is_a_scan_of_its_own_but_a_folder_of_twins_is_a_copy(scans, tmp_path):
+    assert encode(shutil.copytree(scans, tmp_path / "copy"), tmp_path) == ["updated"] * 3
+    assert encode(write_scan(tmp_path / "other/scan_0.nii.gz"), tmp_path) == ["encoded"]
+    assert_latents(tmp_path, *seeds(0, 1, 2, 0))
+
+
 def test_edited_datalist_fields_are_updated_without_encoding(scans, tmp_path, caplog):
     def listed(section, **fields):
         return write_json(tmp_path / "list.json", {section: [{"image": "scans/scan_0.nii.gz", **fields}]})
