@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import logging
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from nibabel.affines import voxel_sizes
 
 from monai_ext.data.atomic import write_atomically
 from monai_ext.data.entry import Entry, Settings
@@ -20,6 +22,8 @@ from monai_ext.data.scan import Scan
 from monai_ext.data.volume import in_millimetres
 
 __all__ = ["SUFFIX", "describe_embedding", "origin_of", "read_embedding", "write_embedding"]
+
+logger = logging.getLogger(__name__)
 
 SUFFIX = "_emb.nii.gz"
 
@@ -66,11 +70,22 @@ def read_embedding(scan: Scan, channels: int, downsampling: int) -> tuple[torch.
         latent = torch.from_numpy(volume.read().reshape(*volume.shape[:3], channels)).permute(3, 0, 1, 2).contiguous()
     if not latent.isfinite().all():
         raise ScanError(f"{scan.path} has NaN or infinite values. Encode its scan again.")
-    if ours := _read_sidecar(scan.path).get(_OURS):
+    sidecar = _read_sidecar(scan.path)
+    if ours := sidecar.get(_OURS):
         return latent, Geometry(**ours["geometry"])
     size = [length * downsampling for length in latent.shape[1:]]
-    affine = in_millimetres(volume.affine, volume.unit).tolist()
-    return latent, Geometry(size, affine, "mm", affine, size, size, list(default_window(scan.checked_modality())))
+    affine = in_millimetres(volume.affine, volume.unit)
+    spacing = voxel_sizes(affine)
+    if not np.allclose(sidecar.get("spacing", spacing), spacing, rtol=1e-3):
+        logger.warning(
+            "%s has the spacing %s, but its sidecar says %s. The sidecar holds, as in NVIDIA's training.",
+            scan.path,
+            spacing.round(4).tolist(),
+            sidecar["spacing"],
+        )
+        affine[:3, :3] *= sidecar["spacing"] / spacing
+    window = list(default_window(scan.checked_modality()))
+    return latent, Geometry(size, affine.tolist(), "mm", affine.tolist(), size, size, window)
 
 
 def _sidecar_of(path: Path) -> Path:

@@ -101,12 +101,9 @@ def import_cache(
             if (origin := nvidia.origin_of(scan.path)) and origin != settings:
                 raise ScanError(f"{scan.path} was made with {'; '.join(origin.differences(settings))}.")
             refresh = Refresh(cache, nvidia.describe_embedding(scan), [""])
-            if refresh.missing:
-                latent, geometry = nvidia.read_embedding(refresh.scan, vae.config["latent_channels"], vae.downsampling)
-                refresh.store({"": (geometry, latent, torch.zeros_like(latent))}, frozen=True)
-            report.done[str(scan.path)] = (
-                "imported" if refresh.missing else "updated" if refresh.updated else "unchanged"
-            )
+            latent, geometry = nvidia.read_embedding(refresh.scan, vae.config["latent_channels"], vae.downsampling)
+            refresh.store({"": (geometry, latent, torch.zeros_like(latent))}, frozen=True)
+            report.done[str(scan.path)] = "imported"
     return conclude(report, "Importing")
 
 

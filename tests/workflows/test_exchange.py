@@ -41,10 +41,12 @@ def test_export_gives_nvidias_layout_and_comes_back(tmp_path):
 def test_an_imported_latent_is_a_frozen_sample_of_the_given_weights(tmp_path, caplog):
     path = write_scan(tmp_path / "emb/a_emb.nii.gz", LATENT)
     sidecar = {"dim": [8, 4, 6], "spacing": [1.5, 1, 2.5], "modality": "ct", "bottom_region_index": [0, 0, 1, 0]}
-    write_json(tmp_path / "emb/a_emb.nii.gz.json", sidecar)
     write_scan(tmp_path / "emb/a.nii.gz")
-    for outcome in ("imported", "unchanged"):
-        assert import_cache(tmp_path / "emb", weights(tmp_path), tmp_path / "cache").done == {str(path): outcome}
+    for spacing in ([3, 3, 3], sidecar["spacing"]):
+        write_json(tmp_path / "emb/a_emb.nii.gz.json", sidecar | {"spacing": spacing})
+        assert import_cache(tmp_path / "emb", weights(tmp_path), tmp_path / "cache").done == {str(path): "imported"}
+        assert [item["spacing"].tolist() for item in cached(tmp_path)] == [spacing]
+    assert caplog.text.count("The sidecar holds") == 1
 
     (item,) = LatentDataset(tmp_path / "cache", scale=False)
     assert "noise is frozen" in caplog.text
