@@ -75,7 +75,13 @@ def _choose_affine(header: Any) -> tuple[np.ndarray, tuple[str, ...]]:
     sform: Any = None
     qform: Any = None
     if isinstance(header, nib.Nifti1Header):
-        sform, qform = header.get_sform(coded=True)[0], header.get_qform(coded=True)[0]
+        sform = header.get_sform(coded=True)[0]
+        try:
+            qform = header.get_qform(coded=True)[0]
+        except ValueError:
+            if sform is None:
+                raise
+            return sform, ("has a qform that is no rotation. Its sform is used.",)
     if sform is None and qform is None:
         doubt = "has no orientation (neither qform nor sform). It is taken to be LAS, so left and right may be swapped."
         return header.get_base_affine(), (doubt,)

@@ -1,3 +1,5 @@
+import locale
+
 import nibabel as nib
 import numpy as np
 import pytest
@@ -39,7 +41,9 @@ def write_series(folder, positions, suffix=".dcm", series="1.2.3"):
         writer = sitk.ImageFileWriter()
         writer.KeepOriginalImageUIDOn()
         writer.SetFileName(str(folder / "new.dcm"))
+        before = locale.setlocale(locale.LC_ALL)
         writer.Execute(image)
+        locale.setlocale(locale.LC_ALL, before)  # The DICOM writer leaves the whole process in the C locale.
         (folder / "new.dcm").rename(folder / f"IM{series[-1]}{index * 7 % 9}{suffix}")
     return folder
 

@@ -218,6 +218,23 @@ def test_of_contradictory_orientations_the_sform_holds(tmp_path, caplog):
     assert "a.nii has contradictory orientations: qform (LAS) and sform (RAS)" in caplog.text
 
 
+def test_a_broken_qform_beside_a_sound_sform(tmp_path, caplog):
+    data = plain().to_bytes()
+    header = nib.Nifti1Header(data[:348])
+    header["qform_code"], header["quatern_b"] = 1, 2
+    (tmp_path / "a.nii").write_bytes(header.binaryblock + data[348:])
+    np.testing.assert_allclose(preprocess(tmp_path)[1].affine, AFFINE)
+    assert "Its sform is used" in caplog.text
+
+
+def test_analyze(tmp_path, caplog):
+    nib.AnalyzeImage(ARRAY[::-1], AFFINE).to_filename(tmp_path / "a.hdr")
+    image, geometry = preprocess(tmp_path)
+    np.testing.assert_array_equal(image, ct_image(ARRAY))
+    np.testing.assert_allclose(geometry.original_affine, nib.load(tmp_path / "a.hdr").affine)
+    assert "has no orientation" in caplog.text
+
+
 @pytest.mark.parametrize("has_qform", [True, False])
 def test_an_sform_of_zeros(has_qform, tmp_path, caplog):
     data = qform_only().to_bytes()
