@@ -119,7 +119,7 @@ def _add_scans(parser: argparse.ArgumentParser) -> None:
     add("--dataset-dir", metavar="DIR", help="where a datalist's relative paths start (default: its own folder)")
     add("--spacing", type=float, nargs="+", metavar="MM", help="resample to this voxel size: one number or three")
     add("--grid", choices=("pad", "maisi"), help="pad to multiples of 32 (default), or resize as NVIDIA does")
-    add("--max-voxels", type=float, metavar="N", help="refuse larger scans (default: 2048³, or 8.6e9)")
+    add("--max-voxels", type=float, metavar="N", help="refuse larger scans (default: 2048^3)")
 
 
 def _add_runtime(parser: argparse.ArgumentParser) -> None:

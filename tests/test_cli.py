@@ -120,24 +120,21 @@ def test_cache_and_bundle_commands(tmp_path, capsys):
 @pytest.mark.parametrize(("ranks", "splits"), [(2, 1), (4, 2)])
 def test_under_torchrun(ranks, splits, tmp_path):
     def torchrun(line):
-        launcher = [
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            f"--nproc-per-node={ranks}",
-        ]
-        command = [sys.executable, *launcher, "-m", "monai_ext", *line.split(), f"--num-splits={splits}"]
+        options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+        command = [sys.executable, "-m", "torch.distributed.run", *options, "-m", *line.split()]
         return subprocess.run(command, capture_output=True, text=True, timeout=600)
 
     encode("scans", tmp_path / "python")
     reconstruct("scans", "weights_0", "expected", modality="ct")
     (tmp_path / "scans/scan_00.nii.gz").write_bytes(b"")
-    result = torchrun(ENCODE)
+    result = torchrun(f"monai_ext {ENCODE} --num-splits {splits} --max-memory 1GB")
     assert result.returncode == 1
     assert result.stderr.count("scan_00.nii.gz is empty") == result.stderr.count("1 of 4 inputs failed") == 1
     assert result.stdout.count("3 encoded, 1 failed") == result.stdout.count("Layout") == 1
     assert_equal_images(cached(tmp_path), cached(tmp_path / "python"))
 
-    assert torchrun("decode --weights weights_0 --cache cache --output decoded").returncode == 0
+    assert run("bundle b") == 0
+    keys = f"--weights weights_0 --cache_dir cache --output_dir decoded --num_splits {splits}"
+    result = torchrun(f"monai.bundle run --config_file b/configs/decode.yaml {keys}")
+    assert (result.returncode, result.stdout.count("3 written"), result.stdout.count("Layout")) == (0, 1, 1)
     assert_reconstructions(tmp_path / "decoded", tmp_path / "expected")

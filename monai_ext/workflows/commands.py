@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from monai_ext.data.preprocessing import Preprocessing
 from monai_ext.workflows.config import copy_bundle
 from monai_ext.workflows.decoding import decode, reconstruct
+from monai_ext.workflows.demo import demo
 from monai_ext.workflows.encoding import encode
 from monai_ext.workflows.exchange import export_cache, import_cache
 from monai_ext.workflows.report import FailedInputsError
@@ -26,14 +27,8 @@ __all__ = ["run_command"]
 logger = logging.getLogger("monai_ext")
 
 
-def _demo(inputs: list[str], output_dir: str, modality: str | None) -> None:
-    from monai_ext.workflows.demo import demo
-
-    demo(inputs, output_dir, modality)
-
-
 _COMMANDS: dict[str, Callable[..., Any]] = {
-    "demo": _demo,
+    "demo": demo,
     "encode": encode,
     "decode": decode,
     "reconstruct": reconstruct,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import inspect
 import json
+import logging
 import re
 import shutil
 import sys
@@ -18,6 +19,8 @@ from monai.bundle import ConfigParser
 from monai_ext.workflows.report import FailedInputsError
 
 __all__ = ["check_keys", "copy_bundle", "run_job"]
+
+logger = logging.getLogger(__name__)
 
 BUNDLE = Path(__file__).parents[1] / "bundle"
 
@@ -33,15 +36,18 @@ def check_keys(required: Sequence[str | Sequence[str]] = ()) -> None:
         required: keys that must not be null. Of a list in their place, one is enough.
     """
     config = _running_config()
-    known = set(re.findall(r"@(\w+)", json.dumps(config, default=str))) | {"bundle_root"}
-    for file in (BUNDLE / "configs").glob("*.yaml"):
-        known |= set(yaml.safe_load(file.read_bytes()))
-    for key, value in config.items():
-        if key not in known and not key.startswith("_") and _is_plain(value):
-            keys = sorted(name for name in known & config.keys() if _is_plain(config[name]) and name[0] != "_")
+    used = {*re.findall(r"@(\w+)", json.dumps(config, default=str)), "bundle_root"}
+    packaged = [yaml.safe_load(file.read_bytes()) for file in (BUNDLE / "configs").glob("*.yaml")]
+    plain = sorted(key for key, value in config.items() if not key.startswith("_") and _is_plain(value))
+    keys = [key for key in plain if key in used]
+    for key in plain:
+        if key in used or any(key in other for other in packaged if "run" not in other):  # An overlay serves several.
+            continue
+        if not any(key in other for other in packaged):
             close = difflib.get_close_matches(key, keys, n=1)
             hint = f"Did you mean `{close[0]}`?" if close else f"Its keys are: {', '.join(keys)}."
             _stop(ValueError(f"This config has no key `{key}`. {hint}"), 2)
+        logger.warning("This config doesn't use the key `%s`.", key)
     for choice in required:
         names = [choice] if isinstance(choice, str) else choice
         if all(config.get(name) in (None, "") for name in names):

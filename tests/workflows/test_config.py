@@ -56,6 +56,14 @@ def test_a_mistyped_or_missing_key_is_named(keys, message):
         raise failure.value.__cause__
 
 
+def test_a_key_of_another_config_is_a_warning(caplog):
+    with pytest.raises(RuntimeError):
+        run("decode", spacing=2, max_steps=3)
+    assert [message for message in caplog.messages if "doesn't use" in message] == [
+        "This config doesn't use the key `spacing`."
+    ]
+
+
 def test_a_copy_never_overwrites_an_edit(tmp_path):
     copy_bundle(copy_bundle(tmp_path))
     assert (tmp_path / "configs/encode.yaml").read_text() == (CONFIGS / "encode.yaml").read_text()
