@@ -12,6 +12,11 @@ import torch
 
 SECTIONS = [
     "network",
+    "splits",
+    "ranks",
+    "traffic",
+    "budget",
+    "compilation",
     "cache",
 ]
 

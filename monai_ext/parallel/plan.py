@@ -71,14 +71,15 @@ class Plan:
         """The boxes in order. What they touched of parked activations leaves memory after each slab."""
         for slab in tiling.slabs():
             yield from slab
-            self.release()
+            if self.scratch is not None:
+                self.scratch.release()
 
-    def release(self) -> None:
-        if self.scratch is not None:
-            self.scratch.release()
+    def parks(self, shape: Sequence[int]) -> bool:
+        """Whether an activation of this shape goes to a scratch file."""
+        return self.scratch is not None and math.prod(shape) * self.dtype.itemsize > self.scratch.above
 
     def empty(self, shape: Sequence[int]) -> Tensor:
         """Room for an activation."""
-        if self.scratch is not None and math.prod(shape) * self.dtype.itemsize > self.scratch.above:
+        if self.scratch is not None and self.parks(shape):
             return self.scratch.empty(shape, self.dtype, self.dim + 2)
         return empty(shape, self.dtype, self.device)

@@ -22,11 +22,14 @@ _ALLOWANCE = 12_000_000
 _MAPPING_SLACK = 4 << 20
 
 
-class _Step(NamedTuple):
-    fixed: int
-    """The bytes that are on the device in any case."""
-    volumes: list[tuple[int, int]]
-    """For each live activation, its size, and how much of it is in memory if it is parked."""
+class _Volume(NamedTuple):
+    """An activation that is alive during a step."""
+
+    size: int
+    resident: int
+    """The bytes of memory that it takes if it isn't parked."""
+    parked: int
+    """The bytes of memory that it takes if it is."""
 
 
 class Rehearsal(Runner):
@@ -37,23 +40,22 @@ class Rehearsal(Runner):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self._steps: list[_Step] = []
+        self._steps: list[tuple[int, list[_Volume]]] = []  # The bytes needed in any case, and the activations.
         self._live = WeakIdKeyDictionary()
 
     def peak(self, above: float = math.inf) -> int:
         """The memory needed if activations of more bytes than `above` are parked."""
         return _ALLOWANCE + max(
-            fixed + sum(size if size <= above else min(size, part) for size, part in volumes)
-            for fixed, volumes in self._steps
+            fixed + sum(v.parked if v.size > above else v.resident for v in volumes) for fixed, volumes in self._steps
         )
 
     def disk(self, above: float) -> int:
         """The scratch space needed for that."""
-        return max(sum(size for size, _ in volumes if size > above) for _, volumes in self._steps)
+        return max(sum(v.size for v in volumes if v.size > above) for _, volumes in self._steps)
 
     def thresholds(self) -> list[int]:
         """The values of `above` that make a difference, from parking nothing to parking all."""
-        return sorted({0, *(size for _, volumes in self._steps for size, _ in volumes)}, reverse=True)
+        return sorted({0, *(v.size for _, volumes in self._steps for v in volumes)}, reverse=True)
 
     def stage(self, stage: Stage, operands: Operands) -> Tensor:
         plan, x = self.plan, operands.x
@@ -64,7 +66,7 @@ class Rehearsal(Runner):
         kernel = choose_kernel(stage.kind, x.shape[1], shape, dtype, plan.device)
         fixed = kernel.work_size(stage.kind, operands.weight.shape, window, box) * dtype.itemsize
         fixed += math.prod(window) * wide(dtype).itemsize * (1 if plan.device.type == "cpu" else 2)
-        fixed += self._size(box) * (max(tiling.reach, 1) if stage.spare == "x" else 1)
+        fixed += self._size(box)
         if stage.groups:  # Every box's moments, and the temporaries that merge them.
             fixed += 6 * len(tiling) * math.prod(x.shape[:2]) * torch.float64.itemsize
         if shared:  # Halos on their way out and in.
@@ -75,17 +77,17 @@ class Rehearsal(Runner):
             fixed += self._size(shape) * (1 if plan.ranks is None else len(plan.ranks.shares) + 2)
         else:
             self._live[out] = None
-        planes = {id(operands.residual): box[axis], id(out): box[axis], id(x): window[axis]}
-        if out is x:  # Waiting results are written up to two slabs back.
-            planes[id(x)] += 2 * box[axis]
-        self._note(fixed, planes)
+        volumes = self._volumes({id(operands.residual): box[axis], id(out): box[axis], id(x): window[axis]})
+        if out is x:  # In memory, results wait to overwrite x. Parked, they go to a file of their own.
+            volumes.append(_Volume(self._size(shape), self._size(box) * tiling.reach, self._mapped(out, box[axis])))
+        self._steps.append((fixed, volumes))
         return out
 
     def attend(self, qkv: Tensor, scale: float) -> Tensor:
         # Every query reads every key, so nothing can be parked: all three, their copies as tokens, and the result.
         out = self._empty([qkv.shape[0], qkv.shape[1] // 3, *qkv.shape[2:]])
         gathered = 0 if self.plan.ranks is None else 4 * len(self.plan.ranks.shares)
-        self._note(self._size(out.shape) * (7 + gathered), {})
+        self._steps.append((self._size(out.shape) * (7 + gathered), self._volumes({})))
         self._live[out] = None
         return out
 
@@ -95,11 +97,13 @@ class Rehearsal(Runner):
     def _size(self, shape: Sequence[int]) -> int:
         return math.prod(shape) * self.plan.dtype.itemsize
 
-    def _note(self, fixed: int, planes: dict[int, int]) -> None:
-        volumes = []
-        for volume in self._live:
-            size, part = self._size(volume.shape), 0
-            if id(volume) in planes and self.plan.device.type == "cpu":  # A GPU sees parked data box by box.
-                part = size * planes[id(volume)] // volume.shape[self.plan.dim + 2] + _MAPPING_SLACK
-            volumes.append((size, part))
-        self._steps.append(_Step(fixed, volumes))
+    def _mapped(self, volume: Tensor, planes: int) -> int:
+        """The memory that a slab of a parked activation takes. A GPU sees parked data only box by box."""
+        if planes == 0 or self.plan.device.type != "cpu":
+            return 0
+        size = self._size(volume.shape)
+        return min(size, size * planes // volume.shape[self.plan.dim + 2] + _MAPPING_SLACK)
+
+    def _volumes(self, planes: dict[int, int]) -> list[_Volume]:
+        """The live activations, given how many planes of each, by `id`, are in use at a time."""
+        return [_Volume(size := self._size(v.shape), size, self._mapped(v, planes.get(id(v), 0))) for v in self._live]

@@ -52,6 +52,8 @@ class Sweep:
     def forward(self, may_overwrite: bool) -> Tensor:
         plan, x, residual = self.plan, self.operands.x, self.operands.residual
         spare = self.stage.spare if may_overwrite else None
+        if spare == "x" and plan.parks(x.shape):  # The delay below would keep three slabs of it in memory.
+            spare = None
         if self.stage.final:
             out = torch.empty(self.out_shape, dtype=plan.dtype, device=plan.device)
         else:
@@ -77,7 +79,6 @@ class Sweep:
                 place.copy_(result)
         for place, result in waiting:
             place.copy_(result)
-        plan.release()
         return out
 
     def backward(self, grad: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:

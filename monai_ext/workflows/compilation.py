@@ -1,12 +1,90 @@
-"""`torch.compile` for volumes of any size."""
+"""`torch.compile` for volumes of any size, with a cache on disk that is safe to copy."""
 
 from __future__ import annotations
 
+import atexit
+import hashlib
+import logging
+import os
+import platform
+import shutil
+import sys
+import tempfile
+import zipfile
+import zlib
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from monai_ext import __version__
+from monai_ext.ops.kernels import cpu_flags
+
+logger = logging.getLogger(__name__)
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "monai_ext", "compile")
+    return Path(os.environ.get("MONAI_EXT_COMPILE_CACHE") or default)
+
+
+def machine_key(device: torch.device) -> str:
+    """Everything that compiled code takes for granted, so that another machine's is never loaded."""
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    software = (__version__, torch.__version__, sys.version_info[:2], platform.libc_ver())
+    facts = (software, platform.machine(), sorted(cpu_flags() or ()), hardware)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+class Artefacts:
+    """The compiler's files: a private folder while the process runs, and one archive between runs.
+
+    A damaged library crashes the process that loads it. So the compiler never works in a shared folder, and gets only
+    files whose checksums in the archive are right.
+    """
+
+    def __init__(self, archive: Path, folder: Path) -> None:
+        self.archive, self.folder = archive, folder
+        try:
+            with zipfile.ZipFile(archive) as packed:
+                packed.extractall(folder)
+        except FileNotFoundError:
+            pass
+        except (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError, RuntimeError) as error:
+            logger.warning(f"The compile cache {archive} is damaged ({error}), and will be made again.")
+            shutil.rmtree(folder)
+            folder.mkdir()
+        self._stored = self._files()
+
+    def _files(self) -> set[Path]:
+        files = (path for path in self.folder.rglob("*") if path.is_file())
+        return {path for path in files if path.suffix not in (".lock", ".pyc", ".gch")}
+
+    def store(self) -> None:
+        """Write the archive again if the compiler has made new files."""
+        if (files := self._files()) <= self._stored:
+            return
+        self._stored = files
+        try:
+            self.archive.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self.archive.parent) as staging:
+                with zipfile.ZipFile(Path(staging, "new"), "w", zipfile.ZIP_DEFLATED) as packed:
+                    for path in sorted(files):
+                        packed.write(path, path.relative_to(self.folder))
+                os.replace(Path(staging, "new"), self.archive)
+        except OSError as error:
+            logger.warning(f"The compile cache {self.archive} can't be written ({error}). Set MONAI_EXT_COMPILE_CACHE.")
+
+
+@cache
+def _artefacts(device: torch.device) -> Artefacts:
+    folder = tempfile.mkdtemp(prefix="monai_ext_compile_")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+    return Artefacts(cache_folder() / f"{machine_key(device)}.zip", Path(folder))
 
 
 class Compiler:
@@ -16,9 +94,13 @@ class Compiler:
         self._compiled: dict[Callable, Callable] = {}
 
     def run(self, method: Callable, x: Tensor) -> Any:
+        artefacts = _artefacts(x.device)
         if method not in self._compiled:
             self._compiled[method] = torch.compile(method, fullgraph=True)
         x = x.contiguous().detach()
+        # Axis by axis: with `dynamic=True`, axes that happen to be equal in the first scan would have to stay equal.
         for axis in range(2, x.ndim):
             torch._dynamo.maybe_mark_dynamic(x, axis)
-        return self._compiled[method](x)
+        result = self._compiled[method](x)
+        artefacts.store()
+        return result

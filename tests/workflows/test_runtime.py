@@ -1,0 +1,127 @@
+import logging
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from monai_ext.workflows import compilation, runtime
+from monai_ext.workflows.compilation import Artefacts
+from monai_ext.workflows.free_memory import free_memory
+from monai_ext.workflows.runtime import Runtime
+from tests.reference import assert_equal, build, error, monai_twin, volume
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"precision": "half"}, "'half'.*float32, tf32"),
+        ({"precision": "tf32", "device": "cpu"}, "only on CUDA"),
+        ({"device": "gpu"}, "'gpu'"),
+        ({"device": "cuda:99"}, "cuda:99"),
+        ({"max_memory": "a lot"}, "'a lot'"),
+        ({"ranks_per_volume": 2, "num_splits": 2}, "torchrun"),
+        ({"scratch_dir": "absent"}, "absent"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        Runtime(**options)
+
+
+@pytest.mark.parametrize(("flags", "warns"), [({"avx2"}, True), ({"avx512_bf16"}, False)])
+def test_an_emulated_precision_is_pointed_out(monkeypatch, caplog, flags, warns):
+    monkeypatch.setattr(runtime, "cpu_flags", lambda: flags)
+    network, x = build(), volume(1, 1, 8, 8, 8)
+    mu, _ = Runtime(precision="bfloat16", device="cpu").encode(network, x)
+    assert ("emulates bfloat16" in caplog.text) == warns
+    assert mu.dtype == torch.float32
+    assert 1e-4 < error(mu, monai_twin(network).encode(x)[0]) < 8e-2
+
+
+@pytest.mark.parametrize(("free", "streams"), [(10**11, False), (10**8, True), (1, True), (None, False)])
+def test_a_scan_that_does_not_fit_is_streamed(monkeypatch, caplog, free, streams):
+    monkeypatch.setattr(runtime, "free_memory", lambda device: free)
+    network, x = build(), volume(1, 1, 96, 64, 64)
+    with caplog.at_level(logging.INFO), torch.no_grad():
+        assert_equal(Runtime(device="cpu").encode(network, x), network.encode(x))
+    assert ("streams" in caplog.text) == streams
+    assert network.max_memory is None
+
+
+GIB = 2**30
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 8 * GIB),
+        ({"memory.max": "max", "memory.current": GIB, "memory.stat": "inactive_file 0\nactive_file 0"}, 8 * GIB),
+        (
+            {"job/memory.max": 4 * GIB, "job/memory.current": 3 * GIB, "job/memory.stat": f"inactive_file {GIB}\nactive_file 0"},
+            2 * GIB,
+        ),
+        (
+            {
+                "memory/memory.limit_in_bytes": 4 * GIB,
+                "memory/memory.usage_in_bytes": GIB,
+                "memory/memory.stat": "total_inactive_file 0\ntotal_active_file 0",
+            },
+            3 * GIB,
+        ),
+    ],
+)
+def test_free_memory_heeds_the_container(tmp_path, monkeypatch, files, expected):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    files |= {"proc/meminfo": f"MemTotal: 99999999 kB\nMemAvailable: {8 * 2**20} kB", "proc/self/cgroup": "0::/job/step"}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert free_memory(CPU, tmp_path) == expected
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert free_memory(CPU, tmp_path) == expected // 2
+
+
+@pytest.mark.parametrize("damage", [None, lambda b: b[:-40], lambda b: b[:300] + b"xx" + b[302:], lambda b: b""])
+def test_the_compiler_gets_whole_artefacts_or_none(tmp_path, damage):
+    first, second, archive, content = tmp_path / "a", tmp_path / "b", tmp_path / "cache/key.zip", os.urandom(1000)
+    first.mkdir(), second.mkdir()
+    artefacts = Artefacts(archive, first)
+    (first / "kernel.so").write_bytes(content)
+    artefacts.store()
+    if damage:
+        archive.write_bytes(damage(archive.read_bytes()))
+    Artefacts(archive, second)
+    assert [path.read_bytes() for path in second.iterdir()] == ([] if damage else [content])
+
+
+def test_another_processor_gets_other_artefacts(monkeypatch):
+    here = compilation.machine_key(CPU)
+    monkeypatch.setattr(compilation, "cpu_flags", lambda: {"other"})
+    assert compilation.machine_key(CPU) != here
+
+
+COMPILE = """
+from torch._dynamo.utils import counters
+from monai_ext.workflows.runtime import Runtime
+from tests.reference import *
+
+runtime, network = Runtime(compile=True, device="cpu"), build()
+for size in [(16, 16, 16), (24, 9, 30), (64, 32, 48)]:
+    mu, sigma = runtime.encode(network, volume(1, 1, *size))
+    assert_equal([mu, sigma, runtime.decode(network, mu)], infer(monai_twin(network), volume(1, 1, *size)))
+print(counters["stats"]["unique_graphs"], counters["inductor"]["fxgraph_cache_miss"])
+"""
+
+
+@pytest.mark.slow
+def test_a_copied_cache_spares_a_second_process_the_compilation(tmp_path):
+    def graphs_and_misses(cache):
+        env = {**os.environ, "MONAI_EXT_COMPILE_CACHE": str(cache)}
+        return subprocess.run([sys.executable, "-c", COMPILE], env=env, check=True, stdout=subprocess.PIPE).stdout.split()
+
+    assert graphs_and_misses(tmp_path / "here") == [b"2", b"2"]
+    assert graphs_and_misses((tmp_path / "here").rename(tmp_path / "there")) == [b"2", b"0"]
