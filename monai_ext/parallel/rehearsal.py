@@ -16,8 +16,9 @@ from monai_ext.parallel.plan import Plan
 from monai_ext.parallel.runner import Runner
 from monai_ext.parallel.stage import Operands, Stage
 
-# What the maths libraries and the heap keep for themselves, beyond the tensors counted here.
-_ALLOWANCE = 12_000_000
+# What the maths libraries and the heap keep for themselves, beyond the tensors counted here: bytes, and a factor.
+_ALLOWANCE = 16_000_000
+_MARGIN = 1.04
 # The system maps a file in pieces of up to 2 MiB, so a slab drags in that much at each end.
 _MAPPING_SLACK = 4 << 20
 
@@ -45,9 +46,10 @@ class Rehearsal(Runner):
 
     def peak(self, above: float = math.inf) -> int:
         """The memory needed if activations of more bytes than `above` are parked."""
-        return _ALLOWANCE + max(
+        counted = max(
             fixed + sum(v.parked if v.size > above else v.resident for v in volumes) for fixed, volumes in self._steps
         )
+        return _ALLOWANCE + round(_MARGIN * counted)
 
     def disk(self, above: float) -> int:
         """The scratch space needed for that."""

@@ -4,7 +4,6 @@ import io
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 from tests.reference import ATTENTION, SMALL, assert_equal, build, monai_twin, volume
 
@@ -22,15 +21,14 @@ def fresh_compiler():
     ("config", "grad"), [(TWO_LEVELS, False), (TWO_LEVELS, True), ({**ATTENTION, "num_splits": 2}, False)]
 )
 def test_compiles_into_one_graph_for_all_sizes(config, grad):
-    network, counter = build(config), CompileCounterWithBackend("aot_eager")
+    network = build(config)
     encode, decode = (
-        torch.compile(method, backend=counter, fullgraph=True, dynamic=True) for method in (network.encode, network.decode)
+        torch.compile(method, backend="aot_eager", fullgraph=True, dynamic=True) for method in (network.encode, network.decode)
     )
-    with torch.set_grad_enabled(grad):
+    with torch.set_grad_enabled(grad), torch._dynamo.config.patch(error_on_recompile=True):
         for x in (volume(1, 1, 28, 20, 12), OTHER):
             mu, sigma = monai_twin(network).encode(x)
             assert_equal([*encode(x), decode(mu.detach())], [mu, sigma, monai_twin(network).decode(mu)])
-    assert counter.frame_count == 2
 
 
 def test_compiling_keeps_the_budget():
