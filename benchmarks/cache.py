@@ -96,7 +96,11 @@ def _opening(cache_dir: Path) -> Callable[[], object]:
 def _reading(folder: Path, device: str) -> Iterator[Row]:
     _encode(folder, _scans(folder, 1, (256, 256, 128)), device)
     export_cache(folder / "cache", folder / "emb")
-    dataset, load = LatentDataset(folder / "cache"), LoadImage(ensure_channel_first=True)
-    reads = (lambda: dataset[0], lambda: load(folder / "emb/0_emb.nii.gz"))
-    ours, peer = (measure_here(read, repeats=50).seconds * 1e3 for read in reads)
-    yield Row("read a 4×64×64×32 latent, beside `LoadImage`", "time", ours, peer, "ms", at_least=3)
+    means, samples = (LatentDataset(folder / "cache", sample=sample) for sample in (False, True))
+    load = LoadImage(ensure_channel_first=True)
+    reads = (lambda: means[0], lambda: samples[0], lambda: load(folder / "emb/0_emb.nii.gz"))
+    # In turns, since one disturbance can outlast all the reads of a turn.
+    turns = [[measure_here(read, repeats=20).seconds * 1e3 for read in reads] for _ in range(10)]
+    mean, sample, peer = np.min(turns, axis=0)
+    yield Row("read a 4×64×64×32 latent, beside `LoadImage`", "time", mean, peer, "ms", at_least=3)
+    yield Row("the same, and draw fresh noise", "time", sample, peer, "ms", at_least=3)
