@@ -225,8 +225,10 @@ def _refuse_customised(coder: Coder) -> None:
 
 
 def _capturing() -> bool:
-    """Whether a graph is being made to run elsewhere. It gets the plain operators."""
-    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+    """Whether the network is being traced, exported or transformed by `torch.func`. All need the plain operators."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting()
+    return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 def _weight(coder: Coder) -> Tensor:

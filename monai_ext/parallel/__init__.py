@@ -1,6 +1,7 @@
 """Running one volume in pieces: in slabs, across ranks, or within a memory budget."""
 
+from monai_ext.parallel.budget import MemoryEstimate
 from monai_ext.parallel.errors import RankError
 from monai_ext.parallel.layout import Layout, init_layout
 
-__all__ = ["Layout", "RankError", "init_layout"]
+__all__ = ["Layout", "MemoryEstimate", "RankError", "init_layout"]

@@ -122,8 +122,9 @@ class Ranks:
                 incoming = torch.empty(shape[0], *shape[2:], shape[1], dtype=x.dtype, device=self.device)
                 messages.append(dist.P2POp(dist.irecv, incoming, group=self.group, group_peer=peer))
                 halos[side] = incoming.movedim(-1, 1)
-        # As one batch, so that NCCL doesn't deadlock on two neighbours that both send first.
-        with communicating():
+        # As one batch, so that NCCL doesn't deadlock on two neighbours that both send first. It may leave ranks out
+        # because the group's first call is always a collective, and it must be made on the current device.
+        with communicating(), torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
             for request in dist.batch_isend_irecv(messages) if messages else ():
                 request.wait()
         return halos[0], halos[1]

@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 
-from tests.reference import ATTENTION, SMALL, assert_equal, build, monai_twin, volume
+from tests.reference import ATTENTION, SMALL, assert_equal, build, exact_twin, monai_twin, volume
 
 TWO_LEVELS = {**SMALL, "num_res_blocks": 1, "num_channels": (8, 16), "attention_levels": (False, False)}
 X, OTHER = volume(1, 1, 16, 20, 12), volume(1, 1, 36, 10, 26)
@@ -51,3 +51,9 @@ def test_a_saved_trace_works_at_other_sizes(settings):
     torch.jit.save(torch.jit.trace_module(network, {"reconstruct": X}), file)
     file.seek(0)
     assert_equal(torch.jit.load(file).reconstruct(OTHER), monai_twin(network).reconstruct(OTHER))
+
+
+def test_transforms_of_functions():
+    network = build(TWO_LEVELS, num_splits=2)
+    ours, theirs = (torch.func.jvp(model.reconstruct, (X,), (X.flip(2),)) for model in (network, exact_twin(network).float()))
+    assert_equal(ours, theirs)

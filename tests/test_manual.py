@@ -1,4 +1,4 @@
-"""The examples on the manual's pages about data run as they stand."""
+"""The examples in the manual run as they stand."""
 
 import re
 from pathlib import Path
@@ -9,14 +9,14 @@ from monai_ext.cli import main
 from tests.encoding import weights
 from tests.scans import write_scan
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[1] / "docs"
 
 
 def blocks(page):
     return re.findall(r"```(\w+)\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["cache.md", "cli.md"])
+@pytest.mark.parametrize("page", ["quickstart.md", "migration.md", "large-volumes.md", "cache.md", "cli.md"])
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     weights(tmp_path).rename("maisi-v1")
@@ -30,4 +30,5 @@ def test_examples(page, tmp_path, monkeypatch):
             exec(text, {})
         for line in re.findall(r"^monai-ext (.*)", text, re.MULTILINE):
             assert main(line.split()) == 0
-    assert list(tmp_path.glob("cache/entries/*"))
+    if page not in ("migration.md", "large-volumes.md"):
+        assert list(tmp_path.glob("cache/entries/*"))
