@@ -13,9 +13,15 @@ from monai_ext import cli
 PINNED = Path(__file__).with_name("public_surface.txt")
 
 
+def name_of(default):
+    """Functions and classes by name, because their `repr` varies."""
+    return default.__name__ if callable(default) and default is not inspect.Parameter.empty else default
+
+
 def signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters if not p.name.startswith("_")]))
+    parameters = [p for p in inspect.signature(function).parameters.values() if not p.name.startswith("_")]
+    bare = [p.replace(annotation=p.empty, default=name_of(p.default)) for p in parameters]
+    return str(inspect.Signature(bare))
 
 
 def members(cls):
@@ -25,7 +31,8 @@ def members(cls):
         yield signature(cls)
     for name in sorted(name for name in names if not name.startswith("_")):
         member = getattr(cls, name, None)
-        yield f".{name}{signature(member) if callable(member) else ''}"
+        is_method = inspect.isroutine(member) and member.__module__.startswith("monai_ext")
+        yield f".{name}{signature(member) if is_method else ''}"
 
 
 def flags(parser):

@@ -7,7 +7,7 @@ slabs, ranks and the memory budget.
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -52,7 +52,7 @@ class MaisiConvolution(nn.Module):
             is_transposed=kind is ConvKind.TRANSPOSED,
             conv_only=True,
         )
-        self.conv = conv if nested else conv.conv
+        self.conv: Any = conv if nested else conv.conv
 
     @property
     def parameters_in_use(self) -> tuple[Tensor, Tensor]:

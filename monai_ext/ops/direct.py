@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from monai_ext.ops.geometry import Borders, ConvKind
+from monai_ext.ops.geometry import Borders, ConvKind, crop_like
 from monai_ext.ops.norm import wide
 
 
@@ -60,7 +60,7 @@ class DirectKernel:
 
     def forward(self, window: Tensor, borders: Borders, out: Tensor) -> None:
         """Write the convolution of `window` to `out`."""
-        out.copy_(self.convolve(window, borders)[(..., *map(slice, out.shape[2:]))])
+        out.copy_(crop_like(self.convolve(window, borders), out))
 
     def backward(
         self, window: Tensor, borders: Borders, grad: Tensor, *, for_input: bool, for_weight: bool

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from enum import Enum
 from itertools import pairwise
 from typing import NamedTuple
+
+from torch import Tensor
 
 Borders = tuple[tuple[int, int], ...]
 """For each axis, how many planes of a window fall before and after the volume."""
@@ -63,6 +66,16 @@ def ceil_div(a: int, b: int) -> int:
 
 def size_of(planes: slice) -> int:
     return planes.stop - planes.start
+
+
+def region(volume: Tensor, planes: Sequence[slice]) -> Tensor:
+    """A view of `[N, C, ...]`, with a range of planes for each spatial axis."""
+    return volume[(slice(None), slice(None), *planes)]
+
+
+def crop_like(volume: Tensor, other: Tensor) -> Tensor:
+    """A view of the low corner of `volume`, with the size of `other`."""
+    return region(volume, [slice(length) for length in other.shape[2:]])
 
 
 def cut(length: int, count: int, grain: int) -> list[slice]:

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from monai_ext.ops.direct import pad, padded_input
-from monai_ext.ops.geometry import Borders, ConvKind, ceil_div
+from monai_ext.ops.geometry import Borders, ConvKind, ceil_div, crop_like
 from monai_ext.ops.memory import Buffer, empty
 
 TILE = 4
@@ -101,7 +101,7 @@ class WinogradKernel:
         tiles = _as_tiles(whole)
         torch.add(products.view(tiles.shape), self.bias, out=tiles)
         if ragged:
-            out.copy_(whole[(..., *map(slice, out.shape[2:]))])
+            out.copy_(crop_like(whole, out))
 
     def backward(
         self, window: Tensor, borders: Borders, grad: Tensor, *, for_input: bool, for_weight: bool

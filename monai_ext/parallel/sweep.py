@@ -13,7 +13,7 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from monai_ext.ops.geometry import size_of
+from monai_ext.ops.geometry import crop_like, region, size_of
 from monai_ext.ops.kernels import Kernel, arithmetic, choose_kernel
 from monai_ext.ops.memory import Buffer, empty
 from monai_ext.ops.norm import Normaliser, box_moments_, merge_moments, wide, widest
@@ -68,11 +68,11 @@ class Sweep:
             window = self._load(box)
             if waiting and len(waiting) == delay:
                 Tensor.copy_(*waiting.popleft())
-            place = out[(..., *box.out)]
-            result = next(slots)[(..., *map(slice, place.shape[2:]))] if staged else place
+            place = region(out, box.out)
+            result = crop_like(next(slots), place) if staged else place
             kernel.forward(window, box.borders, result)
             if residual is not None:
-                result.add_(residual[(..., *box.out)].to(plan.device))
+                result.add_(region(residual, box.out).to(plan.device))
             if delay:
                 waiting.append((place, result))
             elif staged:
@@ -105,7 +105,7 @@ class Sweep:
         grad_bias = torch.zeros(grad.shape[1], dtype=widest(plan.device), device=plan.device) if for_bias else None
         kernel, buffer = self._kernel(), Buffer(wide(plan.dtype), plan.device)
         for box in plan.walk(self.tiling):
-            part = grad[(..., *box.out)]
+            part = region(grad, box.out)
             part = buffer.volume(part.shape).copy_(part)
             if grad_bias is not None:
                 grad_bias += part.flatten(2).sum((0, 2))
@@ -122,7 +122,7 @@ class Sweep:
     def _norm_backward_(self, norm: Normaliser, grad: Tensor, for_x: bool) -> Tensor:
         """Take `grad` back through the norm in place, and return the gradients of its bias and its weight."""
         x, plan = self.operands.x, self.plan
-        parts = [(x[(..., *box.out)], grad[(..., *box.out)]) for box in plan.walk(self.tiling)]
+        parts = [(region(x, box.out), region(grad, box.out)) for box in plan.walk(self.tiling)]
         sums = torch.zeros(2, *x.shape[:2], dtype=widest(plan.device), device=plan.device)
         for part, grad_part in parts:
             sums += norm.backward_sums_(part, grad_part, self.work.volume(part.shape))
@@ -138,7 +138,7 @@ class Sweep:
         x, plan = self.operands.x, self.plan
         moments = torch.empty(3, len(self.tiling), *x.shape[:2], dtype=widest(plan.device), device=plan.device)
         for index, box in enumerate(plan.walk(self.tiling)):
-            part = x[(..., *box.out)]
+            part = region(x, box.out)
             box_moments_(self.work.volume(part.shape).copy_(part), moments[:, index])
         moments = merge_moments(merge_moments(moments, 1).unflatten(2, (self.stage.groups, -1)), 3)
         if plan.ranks is not None:
@@ -178,5 +178,5 @@ class Sweep:
                 continue
             start, stop = max(wanted.start, first), min(wanted.stop, first + source.shape[axis])
             if start < stop:
-                region = (..., *box.window[:dim], slice(start - first, stop - first), *box.window[dim + 1 :])
-                yield source[region], window.narrow(axis, start - wanted.start, stop - start)
+                planes = (*box.window[:dim], slice(start - first, stop - first), *box.window[dim + 1 :])
+                yield region(source, planes), window.narrow(axis, start - wanted.start, stop - start)

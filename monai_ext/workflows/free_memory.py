@@ -38,7 +38,8 @@ def _host_limits(root: Path) -> Iterator[int]:
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)
             if not controllers or "memory" in controllers.split(","):
-                groups |= {group := Path(name.lstrip("/")), *group.parents}
+                own = Path(name.lstrip("/"))
+                groups |= {own, *own.parents}
     for group in groups:
         for mount, limit, usage, prefix in _CGROUPS:
             folder = root / "sys/fs/cgroup" / mount / group

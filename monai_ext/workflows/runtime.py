@@ -138,8 +138,8 @@ def _choose_device(name: torch.device | str | None) -> torch.device:
         raise ValueError(f"device is {name!r}, but it must be like 'cpu', 'cuda' or 'cuda:1'.") from None
     if device.type == "cpu":
         return torch.device("cpu")
-    backend = getattr(torch, device.type, None)
-    count = backend.device_count() if hasattr(backend, "device_count") else 0
+    accelerator = torch.accelerator.current_accelerator()
+    count = torch.accelerator.device_count() if accelerator is not None and accelerator.type == device.type else 0
     index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
     if index >= count:
         raise ValueError(

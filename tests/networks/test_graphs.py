@@ -23,7 +23,8 @@ def fresh_compiler():
 def test_compiles_into_one_graph_for_all_sizes(config, grad):
     network = build(config)
     encode, decode = (
-        torch.compile(method, backend="aot_eager", fullgraph=True, dynamic=True) for method in (network.encode, network.decode)
+        torch.compile(method, backend="aot_eager", fullgraph=True, dynamic=True)
+        for method in (network.encode, network.decode)
     )
     with torch.set_grad_enabled(grad), torch._dynamo.config.patch(error_on_recompile=True):
         for x in (volume(1, 1, 28, 20, 12), OTHER):
@@ -55,5 +56,7 @@ def test_a_saved_trace_works_at_other_sizes(settings):
 
 def test_transforms_of_functions():
     network = build(TWO_LEVELS, num_splits=2)
-    ours, theirs = (torch.func.jvp(model.reconstruct, (X,), (X.flip(2),)) for model in (network, exact_twin(network).float()))
+    ours, theirs = (
+        torch.func.jvp(model.reconstruct, (X,), (X.flip(2),)) for model in (network, exact_twin(network).float())
+    )
     assert_equal(ours, theirs)

@@ -65,4 +65,6 @@ def test_recomputation_uses_the_plan_of_its_own_forward_pass():
         first = model.reconstruct(X).square().mean()
         network.num_splits = 1
         (first + model.reconstruct(other).square().mean()).backward()
-    torch.testing.assert_close(*([w.grad for w in model.parameters()] for model in (network, twin)), rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(
+        *([w.grad for w in model.parameters()] for model in (network, twin)), rtol=1e-3, atol=1e-5
+    )

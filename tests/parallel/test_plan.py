@@ -30,7 +30,14 @@ def test_a_gpu_convolves_less_than_2_to_the_31_elements_at_a_time(kind):
 
 @pytest.mark.parametrize(
     ("text", "size"),
-    [("8GB", 8 * 10**9), ("512MiB", 2**29), (" 1.5 gb ", 15 * 10**8), ("2G", 2 * 10**9), ("100", 100), (4e9, 4 * 10**9)],
+    [
+        ("8GB", 8 * 10**9),
+        ("512MiB", 2**29),
+        (" 1.5 gb ", 15 * 10**8),
+        ("2G", 2 * 10**9),
+        ("100", 100),
+        (4e9, 4 * 10**9),
+    ],
 )
 def test_sizes(text, size):
     assert parse_size(text) == size

@@ -138,7 +138,10 @@ def samples_alike():
 
 
 def is_silent_unless_split():
-    x, names = volume(1, 1, 16, 8, 8, seed=dist.get_rank()), ("all_gather", "all_reduce", "broadcast", "batch_isend_irecv")
+    x, names = (
+        volume(1, 1, 16, 8, 8, seed=dist.get_rank()),
+        ("all_gather", "all_reduce", "broadcast", "batch_isend_irecv"),
+    )
     with ExitStack() as stack:
         for name in names:
             stack.enter_context(mock.patch.object(dist, name, side_effect=AssertionError(name)))

@@ -61,7 +61,11 @@ GIB = 2**30
         ({}, 8 * GIB),
         ({"memory.max": "max", "memory.current": GIB, "memory.stat": "inactive_file 0\nactive_file 0"}, 8 * GIB),
         (
-            {"job/memory.max": 4 * GIB, "job/memory.current": 3 * GIB, "job/memory.stat": f"inactive_file {GIB}\nactive_file 0"},
+            {
+                "job/memory.max": 4 * GIB,
+                "job/memory.current": 3 * GIB,
+                "job/memory.stat": f"inactive_file {GIB}\nactive_file 0",
+            },
             2 * GIB,
         ),
         (
@@ -76,7 +80,10 @@ GIB = 2**30
 )
 def test_free_memory_heeds_the_container(tmp_path, monkeypatch, files, expected):
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    files |= {"proc/meminfo": f"MemTotal: 99999999 kB\nMemAvailable: {8 * 2**20} kB", "proc/self/cgroup": "0::/job/step"}
+    files |= {
+        "proc/meminfo": f"MemTotal: 99999999 kB\nMemAvailable: {8 * 2**20} kB",
+        "proc/self/cgroup": "0::/job/step",
+    }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
@@ -121,7 +128,9 @@ print(counters["stats"]["unique_graphs"], counters["inductor"]["fxgraph_cache_mi
 def test_a_copied_cache_spares_a_second_process_the_compilation(tmp_path):
     def graphs_and_misses(cache):
         env = {**os.environ, "MONAI_EXT_COMPILE_CACHE": str(cache)}
-        return subprocess.run([sys.executable, "-c", COMPILE], env=env, check=True, stdout=subprocess.PIPE).stdout.split()
+        return subprocess.run(
+            [sys.executable, "-c", COMPILE], env=env, check=True, stdout=subprocess.PIPE
+        ).stdout.split()
 
     assert graphs_and_misses(tmp_path / "here") == [b"2", b"2"]
     assert graphs_and_misses((tmp_path / "here").rename(tmp_path / "there")) == [b"2", b"0"]
