@@ -18,6 +18,7 @@ SECTIONS = [
     "budget",
     "compilation",
     "cache",
+    "diffusion",
 ]
 
 

@@ -20,6 +20,7 @@ from monai_ext.workflows.pipeline import on_main
 from monai_ext.workflows.preflight import list_scans
 from monai_ext.workflows.runtime import Runtime
 from monai_ext.workflows.training.autoencoder import AutoencoderLosses, AutoencoderRecipe, build
+from monai_ext.workflows.training.initialization import prepare_quick_start
 from monai_ext.workflows.training.loop import TrainingLoop, fit
 from monai_ext.workflows.training.patches import CentralPatches, RandomPatches
 
@@ -37,6 +38,7 @@ def train(
     dataset_dir: str | os.PathLike | None = None,
     weights: str | os.PathLike | None = None,
     autoencoder: Callable[[], AutoencoderKlMaisi] | None = None,
+    quick_start: bool = False,
     losses: AutoencoderLosses | None = None,
     patch_size: int | Sequence[int] = 64,
     validation_size: int | Sequence[int] = 128,
@@ -58,6 +60,7 @@ def train(
         dataset_dir: the folder that a datalist's relative paths start from; by default the datalist's own.
         weights: those to start from, as `from_pretrained` takes them. They bring their own architecture.
         autoencoder: builds the network if there are no `weights`; by default the one of MAISI.
+        quick_start: give that network initial weights from which it learns much more in a few hundred steps.
         losses: by default L1 and KL alone.
         patch_size: in voxels. Smaller scans are padded.
         validation_size: of the box in the middle of each validation scan that is reconstructed.
@@ -77,20 +80,24 @@ def train(
         raise ValueError(f'{inputs} lists no scan under "training".')
 
     torch.manual_seed(loop.seed)
-    if weights:
-        network = AutoencoderKlMaisi.from_pretrained(weights)
-    else:
-        network = build("autoencoder", autoencoder or partial(AutoencoderKlMaisi, **IMAGE_CONFIG))
-    if not isinstance(network, AutoencoderKlMaisi):
-        raise ValueError(f"autoencoder must be a monai_ext.networks.AutoencoderKlMaisi, but is a {type(network)}.")
+    network = AutoencoderKlMaisi.from_pretrained(weights) if weights else _initialise(autoencoder, quick_start)
     if flag("gradient_checkpointing", gradient_checkpointing):
         network.enable_gradient_checkpointing()
     recipe = AutoencoderRecipe(runtime.place(network), losses or AutoencoderLosses()).to(runtime.device)
     recipe.check_patch_size(patch)
 
     if runtime.layout.is_main:
-        logger.info("Training the autoencoder on %d scans, with %d held out.", len(for_training), len(held_out))
+        logger.info("Scans for training: %d, for validation: %d.", len(for_training), len(held_out))
     training = RandomPatches(for_training, preprocessing, scans_in_memory, patch, augmentation, mr_augmentation)
     room = max(0, scans_in_memory - len(for_training))
     validation = CentralPatches(held_out, preprocessing, room, box, network.downsampling)
     return fit(recipe, training, validation, Path(output_dir).expanduser(), loop, runtime)
+
+
+def _initialise(builder: Callable[[], AutoencoderKlMaisi] | None, quick_start: bool) -> AutoencoderKlMaisi:
+    network = build("autoencoder", builder or partial(AutoencoderKlMaisi, **IMAGE_CONFIG))
+    if not isinstance(network, AutoencoderKlMaisi):
+        raise ValueError(f"autoencoder must be a monai_ext.networks.AutoencoderKlMaisi, but is a {type(network)}.")
+    if flag("quick_start", quick_start):
+        prepare_quick_start(network)
+    return network

@@ -7,24 +7,25 @@ import logging
 import os
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import nibabel
 import numpy as np
+import torch
 from monai.bundle import ConfigParser
-from monai.transforms import RandFlip
 
 from monai_ext.data import LatentCache, Preprocessing
 from monai_ext.data.discovery import find_scans
+from monai_ext.data.entry import Entry
+from monai_ext.data.intensity import scale_intensity
 from monai_ext.data.reading import open_volume
 from monai_ext.data.scan import Scan
-from monai_ext.data.volume import in_millimetres
 from monai_ext.workflows.autoencoder_training import train
 from monai_ext.workflows.config import BUNDLE
 from monai_ext.workflows.decoding import decode
 from monai_ext.workflows.diffusion_training import train_diffusion
 from monai_ext.workflows.encoding import encode
-from monai_ext.workflows.metrics import compare
 from monai_ext.workflows.pictures import draw, image_planes, latent_planes, save_picture
 from monai_ext.workflows.runtime import Runtime
 from monai_ext.workflows.sampling import sample
@@ -36,8 +37,8 @@ logger = logging.getLogger(__name__)
 
 NIBABEL_SCAN = Path(nibabel.__file__).parent / "tests" / "data" / "anatomical.nii"
 
-_AUTOENCODER_STEPS, _DIFFUSION_STEPS = 200, 400
-_MOST_SCANS, _MOST_VOXELS_ALONG_AN_AXIS = 4, 64
+_AUTOENCODER_STEPS, _DIFFUSION_STEPS = 300, 400
+_MOST_SCANS = 4
 _NOTICE = "These are demonstration models, trained for a minute or two. They show the workflow, not MAISI's quality."
 _NOTICE_FILE = "DEMO.txt"
 _PRODUCTS = ("autoencoder", "diffusion", "cache", "checkpoints", "tensorboard", "decoded", "samples", "pictures")
@@ -59,26 +60,23 @@ def demo(inputs: Sequence[str | os.PathLike], output_dir: str | os.PathLike, mod
         )
     if len(scans) > _MOST_SCANS:
         logger.info("To be quick, the demo takes only the first %d of the %d scans.", _MOST_SCANS, len(scans))
-    entries = [{"image": str(scan.path), "modality": _modality_of(scan)} for scan in scans[:_MOST_SCANS]]
-    preprocessing = Preprocessing(spacing=_coarse_spacing(scans[:_MOST_SCANS]))
+    scans = [replace(scan, modality=_modality_of(scan)) for scan in scans[:_MOST_SCANS]]
+    size, spacing = _small_grid(scans)
+    preprocessing = Preprocessing(spacing)
     _clear(folder)
     datalist, cache = folder / "demo_datalist.json", folder / "cache"
+    entries = [{"image": str(scan.path), "modality": scan.modality} for scan in scans]
     datalist.write_text(json.dumps({"training": entries}, indent=2), encoding="utf-8")
     small = ConfigParser(ConfigParser.load_config_file(BUNDLE / "configs" / "small.yaml"))
-
-    def loop(steps: int) -> TrainingLoop:
-        return TrainingLoop(
-            max_steps=steps, learning_rate=3e-3, warmup_steps=10, lr_schedule=lambda step: 1 - (step / steps) ** 2
-        )
 
     logger.info("%s\n\n1. Train a small autoencoder", _NOTICE)
     weights = train(
         datalist,
         folder,
-        loop(_AUTOENCODER_STEPS),
+        _loop(_AUTOENCODER_STEPS, 1.5e-3, batch_size=2),
         autoencoder=small.get_parsed_content("autoencoder"),
+        quick_start=True,
         patch_size=32,
-        augmentation=[RandFlip(0.5, spatial_axis=0)],
         scans_in_memory=_MOST_SCANS,
         preprocessing=preprocessing,
         runtime=runtime,
@@ -90,10 +88,22 @@ def demo(inputs: Sequence[str | os.PathLike], output_dir: str | os.PathLike, mod
 
     logger.info("\n3. Train a tiny diffusion model on the cache, and draw a sample")
     denoiser = small.get_parsed_content("denoiser")
-    model = train_diffusion(folder, loop(_DIFFUSION_STEPS), cache_dir=cache, denoiser=denoiser, runtime=runtime)
+    loop = _loop(_DIFFUSION_STEPS, 4e-3, batch_size=4 if max(size) == 32 else 1)
+    model = train_diffusion(folder, loop, cache_dir=cache, denoiser=denoiser, runtime=runtime)
     sample(weights, model, folder / "samples", runtime=runtime)
     pictures += (folder / "samples").glob("*.png")
     logger.info("\nLook at:\n  %s\n%s", "\n  ".join(map(str, pictures)), _NOTICE)
+
+
+def _loop(steps: int, learning_rate: float, batch_size: int) -> TrainingLoop:
+    return TrainingLoop(
+        max_steps=steps,
+        learning_rate=learning_rate,
+        warmup_steps=10,
+        lr_schedule=lambda step: 1 - step / steps,
+        batch_size=batch_size,
+        checkpoint_every=steps,
+    )
 
 
 def _modality_of(scan: Scan) -> str:
@@ -104,15 +114,13 @@ def _modality_of(scan: Scan) -> str:
     return modality
 
 
-def _coarse_spacing(scans: Sequence[Scan]) -> float | None:
-    """A spacing at which every scan is small enough, or None if they are as they come."""
-    volumes = [open_volume(scan.path) for scan in scans]
-    if max(max(volume.shape) for volume in volumes) <= _MOST_VOXELS_ALONG_AN_AXIS:
-        return None
-    sides = [nibabel.affines.voxel_sizes(in_millimetres(each.affine, each.unit)) * each.shape for each in volumes]
-    spacing = float(np.max(sides)) / _MOST_VOXELS_ALONG_AN_AXIS
-    logger.info("To be quick, the demo resamples to voxels of %.2g mm.", spacing)
-    return spacing
+def _small_grid(scans: Sequence[Scan]) -> tuple[list[int], list[float]]:
+    """The size and spacing of a small box that holds each scan, and that the largest fills without padding."""
+    geometries = [Preprocessing()(scan)[1] for scan in scans]
+    size = np.where(np.max([each.extent for each in geometries], axis=0) < 48, 32, 64)
+    spacing = np.max([np.multiply(each.extent, each.spacing) for each in geometries], axis=0) / size
+    logger.info("To be quick, the demo resamples to %s voxels.", "×".join(map(str, size)))
+    return size.tolist(), spacing.tolist()
 
 
 def _clear(folder: Path) -> None:
@@ -133,15 +141,23 @@ def _draw_reconstructions(
     vae, paths = runtime.load(weights), []
     for file in cache.entries():
         entry, mu, _ = cache.read(file)
+        result = runtime.decode(vae, mu[None])[0]
+        psnr = _psnr(entry, result)
         (x, y, z), (i, j, k) = entry.geometry.extent, (-(-n // vae.downsampling) for n in entry.geometry.extent)
-        image, result = preprocessing(entry.scan)[0][:, :x, :y, :z], runtime.decode(vae, mu[None])[0, :, :x, :y, :z]
-        psnr = compare(result, image, width=1.0)["psnr"]
         logger.info("%s: PSNR %.1f dB", entry.scan.name(), psnr)
         rows = {
-            f"original: {entry.scan.name()}": image_planes(image),
+            f"original: {entry.scan.name()}": image_planes(preprocessing(entry.scan)[0][:, :x, :y, :z]),
             "latent, three of its four channels as colours": latent_planes(mu[:, :i, :j, :k]),
-            f"reconstruction by a demonstration model: PSNR {psnr:.1f} dB": image_planes(result),
+            f"reconstruction by a demonstration model: PSNR {psnr:.1f} dB": image_planes(result[:, :x, :y, :z]),
         }
         paths.append(folder / f"{entry.scan.name()}.png")
         save_picture(draw(rows, (x, y, z), entry.geometry.spacing), paths[-1])
     return paths
+
+
+def _psnr(entry: Entry, result: torch.Tensor) -> float:
+    """On the source's own grid, so that what the resampling lost counts too."""
+    source = open_volume(entry.scan.path).read()
+    low, high = scale_intensity(source, entry.scan.checked_modality(), entry.scan.path)
+    error = (entry.geometry.restore(result) - low) / (high - low) - source
+    return float(-10 * np.log10(np.mean(error**2)))

@@ -100,6 +100,11 @@ def train_diffusion(
     torch.manual_seed(loop.seed)
     if diffusion_weights:
         model = DiffusionModel.load(diffusion_weights, denoiser, scheduler, runtime.device)
+        if (
+            define("denoiser", denoiser).get("include_top_region_index_input")
+            and "top_region_index" not in model.vectors
+        ):
+            raise ValueError(f"{diffusion_weights} knows no body regions, and can't gain them. Leave body_region off.")
     else:
         model = DiffusionModel(define("denoiser", denoiser), define_scheduler(scheduler or "rflow"), runtime.device)
     first = training[0]
@@ -125,7 +130,7 @@ def train_diffusion(
         enable_gradient_checkpointing(model.denoiser)
 
     if runtime.layout.is_main:
-        logger.info("Training the diffusion model on %d latents, with %d held out.", len(training), len(validation))
+        logger.info("Latents for training: %d, for validation: %d.", len(training), len(validation))
     return fit(DiffusionRecipe(model, loss, decode, scale_factor), training, validation, output_dir, loop, runtime)
 
 

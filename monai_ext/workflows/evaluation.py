@@ -24,7 +24,7 @@ from monai_ext.files import atomic_path
 from monai_ext.workflows.metrics import compare
 from monai_ext.workflows.pictures import draw, error_planes, image_planes, save_picture
 from monai_ext.workflows.pipeline import Job, on_main, run_jobs
-from monai_ext.workflows.preflight import list_scans, load_autoencoder, output_paths
+from monai_ext.workflows.preflight import check_budget, image_shapes, list_scans, load_autoencoder, output_paths
 from monai_ext.workflows.report import FailedInputsError
 from monai_ext.workflows.runtime import Runtime
 
@@ -65,6 +65,7 @@ def evaluate(
     layout, folder = runtime.layout, Path(output_dir).expanduser() / "evaluation"
     scans = _select(on_main(layout, partial(list_scans, inputs, modality, dataset_dir)), section)
     vae = load_autoencoder(runtime, weights)
+    check_budget(runtime, vae, "reconstruct", image_shapes(preprocessing, scans))
     pictures = on_main(layout, partial(output_paths, scans, [scan.name() for scan in scans], folder, ".png"))
     mine: list[dict[str, Any]] = []
 

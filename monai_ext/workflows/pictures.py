@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -57,7 +58,7 @@ def draw(rows: Mapping[str, Planes], size: Sequence[int], spacing: Sequence[floa
 
     for row, (caption, planes) in enumerate(rows.items()):
         top = _LINE + row * (_LINE + height + _GAP)
-        pen.text((_GAP, top + 2), caption, "white", font)
+        pen.text((_GAP, top + 2), _plain(caption), "white", font)
         for centre, (across, up), plane in zip(centres, _AXES.values(), planes, strict=True):
             tile = Image.fromarray((np.nan_to_num(plane).clip(0, 1) * 255).round().astype(np.uint8))
             tile = tile.resize((pixels[across], pixels[up]), Image.Resampling.BILINEAR)
@@ -70,6 +71,11 @@ def save_picture(picture: Image.Image, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_path(path) as partial:
         picture.save(partial)
+
+
+def _plain(text: str) -> str:
+    """Without the signs and accents that Pillow's own font would draw as boxes."""
+    return "".join(c for c in unicodedata.normalize("NFKD", text.replace("×", "x")) if not unicodedata.combining(c))
 
 
 def _cut(volume: torch.Tensor) -> list[np.ndarray]:

@@ -20,7 +20,7 @@ from monai_ext.networks.weights import weights_id
 from monai_ext.workflows.arguments import per_axis
 from monai_ext.workflows.diffusion_model import DiffusionModel
 from monai_ext.workflows.pictures import draw, image_planes, save_picture
-from monai_ext.workflows.preflight import load_autoencoder
+from monai_ext.workflows.preflight import check_budget, load_autoencoder
 from monai_ext.workflows.runtime import Runtime
 from monai_ext.workflows.training.batches import derive_seed
 
@@ -89,6 +89,8 @@ def sample(
     regions = {"top_region_index": top_region_index, "bottom_region_index": bottom_region_index}
     wish = _complete(model, {"size": size, "spacing": spacing, "modality": modality, **regions}, vae.downsampling)
     conditions, latent_size = model.conditions([wish]), [length // vae.downsampling for length in wish["size"]]
+
+    check_budget(runtime, vae, "decode", [[vae.latent_channels, *latent_size]])
 
     folder, layout = Path(output_dir).expanduser(), runtime.layout
     folder.mkdir(parents=True, exist_ok=True)

@@ -101,7 +101,7 @@ def test_the_best_model_is_kept_beside_the_latest_across_a_resume(run, tmp_path)
     torch.testing.assert_close(saved_weights(tmp_path / "autoencoder_best"), snapshot, rtol=0, atol=0)
 
     losses = tiny.curve(tmp_path, "autoencoder", "validation_loss")
-    image = Preprocessing()(find_scans(run.args[0])[3])[0][None, :, 11:19, 11:19, 10:18]
+    image = Preprocessing()(find_scans(run.args[0])[3])[0][None, :, 12:20, 12:20, 12:20]
     for name, expected in (("autoencoder_best", min(losses)), ("autoencoder", losses[-1])):
         result = AutoencoderKlMaisi.from_pretrained(tmp_path / name).reconstruct(image)
         assert (result - image).abs().mean().item() == pytest.approx(expected, rel=1e-4)
@@ -136,6 +136,11 @@ def test_a_kill_while_saving_leaves_the_checkpoint_before(run, tmp_path, monkeyp
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path, loop(2))
     assert (tmp_path / "checkpoints" / "autoencoder.pt").read_bytes() == before
+
+    monkeypatch.undo()
+    (tmp_path / "checkpoints" / ".partial-0123abcd-autoencoder.pt").write_bytes(b"what a kill leaves")
+    run(tmp_path, loop(2))
+    assert [file.name for file in (tmp_path / "checkpoints").iterdir()] == ["autoencoder.pt"]
 
 
 def test_a_finished_run_is_left_alone_and_another_is_refused(run, tmp_path, caplog):
@@ -214,6 +219,15 @@ def test_mixed_precision_gives_nearly_the_same_losses(run, tmp_path):
     assert mixed.outputs != plain.outputs
     assert mixed.outputs[-1]["loss"] == pytest.approx(plain.outputs[-1]["loss"], rel=0.1)
     assert {tensor.dtype for tensor in saved_weights(folder).values()} == {torch.float32}
+
+
+def test_a_quick_start_begins_with_little_noise_and_keeps_detail(run, tmp_path):
+    image = torch.rand(1, 1, 32, 32, 32)
+    network = AutoencoderKlMaisi.from_pretrained(run(tmp_path, loop(1, learning_rate=0), quick_start=True))
+    mu, sigma = network.encode(image)
+    assert sigma.mean() < 0.1
+    correlations = torch.corrcoef(torch.cat([image[0, :, 3::4, 3::4, 3::4], mu[0]]).flatten(1))[0, 1:]
+    assert correlations.abs().max() > 0.7
 
 
 def test_fine_tuning_starts_from_the_weights(run, tmp_path):

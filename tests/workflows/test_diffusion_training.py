@@ -160,6 +160,10 @@ DEEP = {"num_channels": [4] * 5, "attention_levels": [False] * 5}
         ({"scale_factor": 0}, "scale_factor must be"),
         ({"cache_dir": None, "weights": WEIGHTS}, "needs a cache_dir"),
         ({"diffusion_weights": WEIGHTS}, "not a diffusion model"),
+        (
+            {"diffusion_weights": FIXTURES / "diffusion_v1", "denoiser": partial(tiny.DENOISER, **tiny.REGIONS)},
+            "no body regions",
+        ),
     ],
 )
 def test_mistakes_are_reported_before_the_first_step(options, message, run, tmp_path):

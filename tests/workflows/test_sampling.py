@@ -8,11 +8,12 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
+from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import DiffusionModelUNetMaisi
 from monai.data import MetaTensor
 from PIL import Image
 
 from monai_ext.networks import AutoencoderKlMaisi
-from monai_ext.networks.denoiser import define, define_scheduler
+from monai_ext.networks.denoiser import MAISI_DENOISER, define, define_scheduler
 from monai_ext.workflows import Runtime, sample
 from monai_ext.workflows.diffusion_model import DiffusionModel
 from monai_ext.workflows.training.batches import derive_seed
@@ -91,6 +92,25 @@ def test_ddpm_reaches_the_data_with_all_steps_and_with_few(steps):
     deviations = [noise.std().item() for noise in noises]
     assert max(deviations) < 1.1
     assert min(deviations[: len(deviations) // 2]) > 0.9
+
+
+@pytest.mark.slow
+def test_the_published_ddpm_architecture_needs_no_arguments(tmp_path):
+    levels = {"num_channels": [64, 128, 256, 512], "attention_levels": [False, False, True, True]}
+    network = DiffusionModelUNetMaisi(
+        3, 4, 4, 2, **levels, num_head_channels=32, include_spacing_input=True, **tiny.REGIONS
+    )
+    for parameter in network.parameters():
+        if not parameter.any():  # or the output would be 0
+            torch.nn.init.normal_(parameter, std=0.02)
+    torch.save({"unet_state_dict": network.state_dict(), "scale_factor": 1.0}, tmp_path / "unet.pt")
+    model = DiffusionModel.load(tmp_path / "unet.pt", MAISI_DENOISER, None, torch.device("cpu"))
+    (tmp_path / "unet.pt").unlink()
+    item = {"spacing": [1, 1, 1], "top_region_index": [1, 0, 0, 0], "bottom_region_index": [0, 1, 0, 0]}
+    inputs = {"x": torch.randn(1, 4, 16, 8, 8), "timesteps": torch.tensor([5]), **model.conditions([item])}
+    with torch.no_grad():
+        torch.testing.assert_close(model.denoiser(**inputs), network(**inputs))
+    assert type(model.inferer.scheduler).__name__ == "DDPMScheduler"
 
 
 def test_a_modality_that_the_model_never_saw_gets_a_warning(tmp_path, caplog):

@@ -90,7 +90,7 @@ def test_the_whole_path(datalist, tmp_path):
         "adversarial_weight": 1,
     }
     run_here("train+small", datalist=datalist, patch_size=24, validation_size=8, **replaced, **common)
-    assert AutoencoderKlMaisi.from_pretrained(weights).config["num_channels"] == [16, 32, 32]
+    assert AutoencoderKlMaisi.from_pretrained(weights).config["num_channels"] == [16, 16, 32]
     assert len(tiny.curve(tmp_path, "autoencoder", "discriminator")) == 1
     assert [row["scan"] for row in run_here("evaluate", datalist=datalist, weights=weights, output_dir=tmp_path)] == [
         "d"

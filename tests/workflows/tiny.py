@@ -63,7 +63,9 @@ def write_scans(folder):
 
 
 def loop(max_steps=2, *handlers, **options):
-    return TrainingLoop(**{"max_steps": max_steps, "learning_rate": 1e-2, "handlers": handlers, **options})
+    return TrainingLoop(
+        **{"max_steps": max_steps, "learning_rate": 1e-2, "handlers": handlers, "checkpoint_every": 100, **options}
+    )
 
 
 class AfterStep:

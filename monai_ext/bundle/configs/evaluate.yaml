@@ -12,11 +12,13 @@ output_dir: null
 
 spacing: null  # resample to this voxel size in mm
 grid: pad  # or maisi, for the resize that NVIDIA uses
+max_voxels: 8589934592  # 2048 x 2048 x 2048; larger scans are refused
 
 preprocessing:
   _target_: monai_ext.data.Preprocessing
   spacing: "@spacing"
   grid: "@grid"
+  max_voxels: "@max_voxels"
 
 # How the network runs. None of these changes the results, except the precision.
 num_splits: 1

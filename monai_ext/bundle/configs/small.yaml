@@ -1,11 +1,12 @@
-# An overlay for train.yaml and train_diffusion.yaml: networks that learn on a laptop's CPU, with no extra and no download.
+# An overlay for train.yaml and train_diffusion.yaml: networks that learn on a laptop's CPU, with nothing to download.
 #   python -m monai.bundle run --config_file "['configs/train.yaml', 'configs/small.yaml']" \
 #     --dataset_dir scans --modality ct --output_dir run
 
 max_steps: 400
-learning_rate: 2.0e-3
-warmup_steps: 20
-checkpoint_every: 100
+learning_rate: 1.0e-3
+warmup_steps: 10
+lr_schedule: "$lambda step: max(0.05, 0.5 ** (step / 80))"
+batch_size: 2
 num_workers: 0
 
 # For train.yaml
@@ -16,13 +17,14 @@ autoencoder:
   in_channels: 1
   out_channels: 1
   latent_channels: 4
-  num_channels: [16, 32, 32]
-  num_res_blocks: [1, 1, 1]
+  num_channels: [16, 16, 32]
+  num_res_blocks: [0, 1, 1]  # blocks at full resolution would take most of the time
   attention_levels: [false, false, false]
   norm_num_groups: 4
+quick_start: true
 perceptual_weight: 0
 adversarial_weight: 0
-patch_size: 48
+patch_size: 32
 validation_size: 96
 scans_in_memory: 16
 

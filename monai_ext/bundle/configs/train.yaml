@@ -20,6 +20,7 @@ autoencoder:
   num_res_blocks: [2, 2, 2]
   attention_levels: [false, false, false]
   norm_num_groups: 32
+quick_start: false  # initial weights for a training of a few hundred steps
 
 # The losses. One of weight 0 is not built, and needs no package.
 kl_weight: 1.0e-7
@@ -61,7 +62,6 @@ losses:
 patch_size: 64
 validation_size: 128  # the box in the middle of each validation scan
 scans_in_memory: 0  # the others are read for every patch
-spacing: null  # resample to this voxel size in mm
 quarter_turns: "$0.5 if numpy.ptp(@patch_size) == 0 else 0.0"  # their probability; only a cube keeps its shape
 augmentation:
 - {_target_: monai.transforms.RandFlip, prob: 0.5, spatial_axis: 0}
@@ -79,9 +79,15 @@ mr_augmentation:
 - {_target_: monai.transforms.RandAdjustContrast, prob: 0.3, gamma: [0.5, 2.0]}
 - {_target_: monai.transforms.RandHistogramShift, prob: 0.05}
 
+spacing: null  # resample to this voxel size in mm
+grid: pad  # or maisi, for the resize that NVIDIA uses
+max_voxels: 8589934592  # 2048 x 2048 x 2048; larger scans are refused
+
 preprocessing:
   _target_: monai_ext.data.Preprocessing
   spacing: "@spacing"
+  grid: "@grid"
+  max_voxels: "@max_voxels"
 
 # The loop
 max_steps: 100000
@@ -90,7 +96,7 @@ warmup_steps: 1000
 lr_schedule: null  # a factor on the learning rate, such as "$lambda step: (1 - step / @max_steps) ** 2"
 batch_size: 1  # on each replica
 accumulation_steps: 1
-checkpoint_every: 1000  # steps between validations, checkpoints and pictures
+checkpoint_every: null  # steps between validations and checkpoints: 1000, or a quarter of a shorter run
 num_workers: 4
 seed: 0
 optimizer:
@@ -135,6 +141,7 @@ job:
   output_dir: "@output_dir"
   weights: "@weights"
   autoencoder: "@autoencoder"
+  quick_start: "@quick_start"
   losses: "@losses"
   patch_size: "@patch_size"
   validation_size: "@validation_size"

@@ -14,11 +14,13 @@ weights: null
 flips: []
 spacing: null  # resample to this voxel size in mm
 grid: pad  # or maisi, for the resize that NVIDIA uses
+max_voxels: 8589934592  # 2048 x 2048 x 2048; larger scans are refused
 
 preprocessing:
   _target_: monai_ext.data.Preprocessing
   spacing: "@spacing"
   grid: "@grid"
+  max_voxels: "@max_voxels"
 
 body_region: false  # condition on each datalist entry's top_region_index and bottom_region_index
 # `_mode_: callable` puts off building the network, and lets its arguments be saved with it.
@@ -49,7 +51,7 @@ warmup_steps: 0
 lr_schedule: null  # a factor on the learning rate, such as "$lambda step: (1 - step / @max_steps) ** 2"
 batch_size: 1  # on each replica
 accumulation_steps: 1
-checkpoint_every: 1000  # steps between validations, checkpoints and pictures
+checkpoint_every: null  # steps between validations and checkpoints: 1000, or a quarter of a shorter run
 num_workers: 4
 seed: 0
 optimizer:

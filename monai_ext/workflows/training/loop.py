@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+from monai_ext.data.atomic import leftovers
 from monai_ext.networks.arguments import integer
 from monai_ext.parallel import Layout
 from monai_ext.workflows.arguments import check_amount
@@ -24,7 +25,7 @@ from monai_ext.workflows.runtime import Runtime
 from monai_ext.workflows.training.batches import Batches
 from monai_ext.workflows.training.checkpoints import checkpoint_path, load_checkpoint
 from monai_ext.workflows.training.recipe import Examples, Recipe
-from monai_ext.workflows.training.reviewer import Reviewer
+from monai_ext.workflows.training.reviewer import Reviewer, best_folder
 from monai_ext.workflows.training.trainer import DivergedError, RecipeTrainer
 
 __all__ = ["TrainingLoop"]
@@ -45,7 +46,8 @@ class TrainingLoop:
         optimizer: called with the parameters and `lr`.
         batch_size: examples in each forward pass of each replica.
         accumulation_steps: batches whose gradients are averaged for one step.
-        checkpoint_every: steps between validations, checkpoints and pictures.
+        checkpoint_every: steps between validations, checkpoints and pictures: by default 1000, or a quarter of a
+            shorter run.
         num_workers: processes that load batches.
         seed: of the initial weights, the order of the examples, the augmentation and the noise.
         handlers: MONAI or ignite handlers to attach to the engine, whose output is a dict of the step's losses.
@@ -58,16 +60,18 @@ class TrainingLoop:
     optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.Adam
     batch_size: int = 1
     accumulation_steps: int = 1
-    checkpoint_every: int = 1000
+    checkpoint_every: int | None = None
     num_workers: int = 0
     seed: int = 0
     handlers: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
-        for name in ("max_steps", "batch_size", "accumulation_steps", "checkpoint_every"):
+        for name in ("max_steps", "batch_size", "accumulation_steps"):
             integer(name, getattr(self, name), minimum=1)
         for name in ("warmup_steps", "num_workers", "seed"):
             integer(name, getattr(self, name), minimum=0)
+        if self.checkpoint_every is not None:
+            integer("checkpoint_every", self.checkpoint_every)
         check_amount("learning_rate", self.learning_rate)
 
     def _rate(self, step: int) -> float:
@@ -106,13 +110,15 @@ def fit(
     with ExitStack() as stack:
         writer = None
         if is_main:
+            _sweep(checkpoint, folder)
             # purge_step hides what a killed run logged after its last checkpoint.
             writer = stack.enter_context(SummaryWriter(output_dir / "tensorboard" / recipe.name, purge_step=done + 1))
             TensorBoardStatsHandler(writer, epoch_log=False, output_transform=dict).attach(trainer)
-            bar = stack.enter_context(tqdm(desc=recipe.name, total=loop.max_steps, initial=done, unit="step"))
-            trainer.add_event_handler(Events.ITERATION_COMPLETED, _advance, bar)
-        reviewer = Reviewer(loop.checkpoint_every, training, validation, folder, checkpoint, identity, writer)
-        for handler in (reviewer, *loop.handlers):
+        every = loop.checkpoint_every or min(1000, math.ceil(loop.max_steps / 4))
+        Reviewer(every, training, validation, folder, checkpoint, identity, writer).attach(trainer)
+        bar = tqdm(desc=recipe.name, total=loop.max_steps, initial=done, unit="step", disable=not is_main)
+        trainer.add_event_handler(Events.ITERATION_COMPLETED, _advance, stack.enter_context(bar))
+        for handler in loop.handlers:
             handler.attach(trainer)
         try:
             trainer.run()
@@ -120,8 +126,16 @@ def fit(
             kept = f"The last good checkpoint is {checkpoint}." if checkpoint.exists() else "Nothing was saved yet."
             raise DivergedError(f"{error} {kept} Check the scans, or lower learning_rate.") from None
     runtime.layout.collect(None)  # no rank goes on before the model is there
-    logger.info("The model is in %s", folder)
+    if is_main:
+        logger.info("The model is in %s", folder)
     return folder
+
+
+def _sweep(checkpoint: Path, folder: Path) -> None:
+    """Delete what a killed run left half written. The other training may be writing its checkpoint right now."""
+    halves = [file for file in leftovers(checkpoint.parent) if file.name.endswith(checkpoint.name)]
+    for file in (*halves, *leftovers(folder), *leftovers(best_folder(folder))):
+        file.unlink(missing_ok=True)
 
 
 def _steps(batches: Batches, done: int, loop: TrainingLoop, layout: Layout) -> Iterator[list]:
@@ -134,5 +148,6 @@ def _steps(batches: Batches, done: int, loop: TrainingLoop, layout: Layout) -> I
 
 
 def _advance(trainer: RecipeTrainer, bar: tqdm) -> None:
-    bar.set_postfix(loss=f"{trainer.state.output['loss']:.4f}", refresh=False)
+    figures = {"loss": trainer.state.output["loss"], **trainer.state.metrics}
+    bar.set_postfix(figures, refresh=False)
     bar.update()

@@ -17,7 +17,11 @@ __all__: list[str] = []
 
 
 class _Scans:
-    """Scans as the autoencoder sees them, less the padding. The first `keep` are read once and stay in memory."""
+    """
+    Scans as `encode` gives them to the autoencoder. The first `keep` are read once and stay in memory.
+
+    The padding stays, because it shifts the statistics of every norm, and the network must learn to cope with that.
+    """
 
     def __init__(self, scans: Sequence[Scan], preprocessing: Preprocessing, keep: int) -> None:
         for scan in scans:  # a scan that can't be used should say so now, not after hours
@@ -34,8 +38,7 @@ class _Scans:
 
     def _read(self, scan: Scan) -> Item:
         image, geometry = self.preprocessing(scan)
-        x, y, z = geometry.extent
-        return {"image": image[:, :x, :y, :z], "spacing": geometry.spacing, "source": str(scan.path)}
+        return {"image": image, "spacing": geometry.spacing, "source": str(scan.path)}
 
 
 class RandomPatches(_Scans):
@@ -53,7 +56,7 @@ class RandomPatches(_Scans):
         super().__init__(scans, preprocessing, keep)
         self.shapes = [tuple(size)] * len(scans)
         # The copy keeps a transform that works in place away from the scan in memory.
-        crop: list[Callable] = [RandSpatialCrop(size), SpatialPad(size), torch.clone]
+        crop: list[Callable] = [RandSpatialCrop(size), SpatialPad(size, method="end"), torch.clone]
         self._for_ct = Compose([*crop, *augmentation])
         self._for_mr = Compose([*crop, *mr_augmentation, *augmentation])
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,7 +21,9 @@ from monai_ext.workflows.training.trainer import DivergedError, RecipeTrainer
 
 __all__: list[str] = []
 
-logger = logging.getLogger(__name__)
+
+def best_folder(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}_best")
 
 
 @dataclass
@@ -61,7 +62,7 @@ class Reviewer:
 
         if layout.is_main:
             if is_best:
-                recipe.export(self.folder.with_name(f"{self.folder.name}_best"))
+                recipe.export(best_folder(self.folder))
             recipe.export(self.folder)
             # Last, so that a run killed before this point comes here again.
             save_checkpoint(self.checkpoint, trainer, self.identity)
@@ -88,5 +89,4 @@ class Reviewer:
         mean = trainer.state.metrics["validation_loss"] = fmean(loss for _, loss in results)
         if self.writer:
             self.writer.add_scalar("validation_loss", mean, step)
-            logger.info("Step %d: validation loss %.4f", step, mean)
         return mean
