@@ -1,5 +1,7 @@
 """Independent references for the network, and what "equal" means."""
 
+from unittest import mock
+
 import torch
 from monai.apps.generation.maisi.networks.autoencoderkl_maisi import AutoencoderKlMaisi as MonaiMaisi
 from monai.networks.nets import AutoencoderKL
@@ -42,6 +44,11 @@ def build(config=SMALL, seed=0, **settings):
             if weight.ndim == 1 and "conv" not in name:
                 weight.add_(0.3 * torch.randn_like(weight))
     return network
+
+
+def winograd_everywhere():
+    """A context in which networks small enough for tests use the kernel that large ones do."""
+    return mock.patch.multiple("monai_ext.ops.kernels", _WINOGRAD_VOXELS=1, _WINOGRAD_PAIRS=1)
 
 
 def monai_twin(network, **settings):

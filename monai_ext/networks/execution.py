@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 # Bounds on the elements of the largest activation. Below the first, PyTorch's own operators are faster on a CPU. Below
 # the second they work on a GPU: it leaves room for padding under 2³¹.
-_CPU_PLAIN_ELEMENTS = 1 << 19
+_CPU_PLAIN_ELEMENTS = 1 << 17
 _GPU_PLAIN_ELEMENTS = 7 << 28
 # How many tensors the plain operators hold at once: of the largest activation's size, and of the latent's.
 _PLAIN_COPIES = 4

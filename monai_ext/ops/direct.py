@@ -47,6 +47,15 @@ class DirectKernel:
         self.weight = weight.to(dtype).movedim(1, -1).contiguous().movedim(-1, 1)
         self.bias = bias.to(dtype)
         self._weight_grad: Tensor | None = None
+        # PyTorch takes a box for a small input and leaves oneDNN out, which is up to ten times slower. So ask for it.
+        self._onednn = (
+            weight.is_cpu
+            and weight.ndim == 5
+            and kind not in (ConvKind.POINT, ConvKind.TRANSPOSED)
+            and dtype != torch.float64
+            and torch.backends.mkldnn.is_available()
+            and bool(torch.backends.mkldnn.enabled)
+        )
 
     @staticmethod
     def work_size(kind: ConvKind, weight: Sequence[int], window: Sequence[int], out: Sequence[int]) -> int:
@@ -56,6 +65,9 @@ class DirectKernel:
 
     def convolve(self, window: Tensor, borders: Borders) -> Tensor:
         x, settings = self._prepare(window, borders)
+        if self._onednn:
+            stride, padding, dilation = settings[:3]
+            return torch.mkldnn_convolution(x, self.weight, self.bias, padding, stride, dilation, 1)
         return torch.convolution(x, self.weight, self.bias, *settings)
 
     def forward(self, window: Tensor, borders: Borders, out: Tensor) -> None:
@@ -72,13 +84,14 @@ class DirectKernel:
         grad = grad.to(x.dtype)
         if self.kind is ConvKind.TRANSPOSED:
             grad = pad(grad, [(0, 1 - after) for _, after in borders])
+        source = x.detach().to_mkldnn() if self._onednn and x.shape[1] > 1 else x  # It is slow on one channel.
         grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
-            grad, x, self.weight, None, *settings, (for_input, for_weight, False)
+            grad, source, self.weight, None, *settings, (for_input, for_weight, False)
         )
         if for_weight:
-            grad_weight = grad_weight.to(wide(grad_weight.dtype))
+            grad_weight = grad_weight.to_dense().to(wide(grad_weight.dtype))
             self._weight_grad = grad_weight if self._weight_grad is None else self._weight_grad.add_(grad_weight)
-        return torch.autograd.grad(x, window, grad_x)[0] if for_input else None
+        return torch.autograd.grad(x, window, grad_x.to_dense())[0] if for_input else None
 
     def weight_grad(self) -> Tensor:
         """The sum over all calls of `backward`."""

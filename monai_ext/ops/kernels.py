@@ -17,8 +17,9 @@ from monai_ext.ops.winograd import WinogradKernel
 
 Kernel = DirectKernel | WinogradKernel
 
-# On fewer output voxels, transforming the weight costs more than the saved multiplications.
-_WINOGRAD_VOXELS = 1728
+# With fewer output voxels or fewer pairs of channels, the transforms cost more than the saved multiplications.
+_WINOGRAD_VOXELS = 16**3
+_WINOGRAD_PAIRS = 32**2
 _NARROW_CHANNELS = 4
 
 
@@ -47,6 +48,8 @@ def choose_kernel(
     """Our own kernels where they have been measured to win, and PyTorch's everywhere else."""
     if device.type != "cpu" or len(out_shape) != 5 or dtype != wide(dtype) or kind not in (ConvKind.SAME, ConvKind.UP):
         return DirectKernel
-    if kind is ConvKind.SAME and min(in_channels, out_shape[1]) <= _NARROW_CHANNELS:
+    if kind is ConvKind.SAME and out_shape[1] <= min(_NARROW_CHANNELS, in_channels // 16):
         return NarrowKernel
-    return WinogradKernel if out_shape[0] * math.prod(out_shape[2:]) >= _WINOGRAD_VOXELS else DirectKernel
+    voxels, pairs = out_shape[0] * math.prod(out_shape[2:]), in_channels * out_shape[1]
+    wins = voxels >= _WINOGRAD_VOXELS and pairs >= _WINOGRAD_PAIRS and in_channels > _NARROW_CHANNELS
+    return WinogradKernel if wins else DirectKernel

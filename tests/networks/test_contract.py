@@ -2,6 +2,7 @@
 
 import functools
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from tests.reference import (
     infer,
     monai_twin,
     volume,
+    winograd_everywhere,
 )
 
 CASES = {
@@ -37,7 +39,7 @@ CASES = {
         {**SMALL, "num_res_blocks": (2,), "num_channels": (16,), "attention_levels": (0,)},
         (1, 1, 13, 18, 11),
     ),
-    "image": (IMAGE, (1, 1, 20, 16, 13)),
+    "image": (IMAGE, (1, 1, 22, 16, 17)),
     "mask": (MASK, (1, 8, 16, 21, 16)),
 }
 WAYS = {
@@ -105,9 +107,17 @@ def test_any_size_axis_and_count_is_exact_in_float64(seed):
     network = build(config, seed, num_splits=draw.randint(2, 17), dim_split=axis).double()
     x = volume(draw.randint(1, 2), config["in_channels"], *lengths)
     reference = differentiate(exact_twin(network), x)
-    assert_same_pass(differentiate(network, x), reference, 1e-10)
+    with winograd_everywhere() if seed % 3 else nullcontext():
+        assert_same_pass(differentiate(network, x), reference, 1e-10)
+        with torch.no_grad():
+            assert_equal(infer(network, x), reference[0], 1e-10)
+
+
+@pytest.mark.slow
+def test_the_maisi_config_with_winograd_at_every_level():
+    network, x = build(IMAGE), volume(1, 1, 66, 64, 69)
     with torch.no_grad():
-        assert_equal(infer(network, x), reference[0], 1e-10)
+        assert_equal(infer(network, x), infer(monai_twin(network), x))
 
 
 @pytest.mark.parametrize(("length", "splits"), [(240, 8), (156, 4), (155, 2), (64, 16), (128, 16)])

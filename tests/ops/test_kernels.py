@@ -24,7 +24,6 @@ KERNELS = [
     *((DirectKernel, kind, 6, 6) for kind in ConvKind),
     (WinogradKernel, ConvKind.SAME, 24, 10),
     (WinogradKernel, ConvKind.UP, 10, 24),
-    (NarrowKernel, ConvKind.SAME, 2, 16),
     (NarrowKernel, ConvKind.SAME, 16, 3),
 ]
 
@@ -65,7 +64,7 @@ def test_cut(length, count, sizes):
 def test_own_kernels_run_only_where_they_were_measured():
     cpu, cuda, large = torch.device("cpu"), torch.device("cuda"), (1, 64, 32, 32, 32)
     assert choose_kernel(ConvKind.SAME, 64, large, torch.float32, cpu) is WinogradKernel
-    assert choose_kernel(ConvKind.SAME, 1, large, torch.float32, cpu) is NarrowKernel
+    assert choose_kernel(ConvKind.SAME, 64, (1, 1, 32, 32, 32), torch.float32, cpu) is NarrowKernel
     assert choose_kernel(ConvKind.SAME, 64, (1, 64, 4, 4, 4), torch.float32, cpu) is DirectKernel
     assert choose_kernel(ConvKind.SAME, 64, large, torch.bfloat16, cpu) is DirectKernel
     assert choose_kernel(ConvKind.SAME, 64, large, torch.float32, cuda) is DirectKernel

@@ -23,6 +23,7 @@ from tests.reference import (
     exact_twin,
     infer,
     volume,
+    winograd_everywhere,
 )
 
 pytestmark = pytest.mark.dist
@@ -49,9 +50,12 @@ def equals_unsplit(config, shape, settings, frozen="nothing"):
         weight.requires_grad_(frozen not in name)
     input_grad = frozen in ("nothing", ".")
     expected = differentiate(exact_twin(network), x, input_grad)
-    assert_same_pass(differentiate(network, x, input_grad), expected)
-    with torch.no_grad():
-        assert_equal(infer(network, x), expected[0])
+    for kernels in (nullcontext(), winograd_everywhere()):
+        network.zero_grad()
+        with kernels:
+            assert_same_pass(differentiate(network, x, input_grad), expected)
+            with torch.no_grad():
+                assert_equal(infer(network, x), expected[0])
 
 
 def test_two_ranks(worlds):
