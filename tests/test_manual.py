@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from monai_ext.cli import main
-from tests.encoding import weights
-from tests.scans import write_scan
+from tests.encoding import encode, weights
+from tests.scans import write_json, write_scan
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -32,3 +32,12 @@ def test_examples(page, tmp_path, monkeypatch):
             assert main(line.split()) == 0
     if page not in ("migration.md", "large-volumes.md"):
         assert list(tmp_path.glob("cache/entries/*"))
+
+
+def test_the_training_loop_of_the_cache_page_gets_fresh_noise_in_every_epoch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_scan(tmp_path / "a.nii")
+    encode(write_json(tmp_path / "list.json", [{"image": "a.nii", "top_region_index": [1, 0, 0, 0]}]), tmp_path)
+    loop = next(text for language, text in blocks("cache.md") if language == "python")
+    exec(f"{loop}        seen.add(latents.sum().item())", {"seen": (seen := set())})
+    assert len(seen) == 10
