@@ -17,7 +17,7 @@ from monai_ext.data.datalist import locate
 from monai_ext.data.errors import ScanError
 from monai_ext.data.reading import open_volume
 from monai_ext.data.regrid import regrid, same_voxels
-from monai_ext.data.volume import in_millimetres
+from monai_ext.data.volume import MILLIMETRES, in_millimetres
 
 __all__ = ["LoadAlignedLabeld"]
 
@@ -54,17 +54,29 @@ class LoadAlignedLabeld(MapTransform):
 def _align(path: Path, item: Mapping[Hashable, Any]) -> MetaTensor:
     volume = open_volume(path)
     source_affine, source_size = np.asarray(item["original_affine"]), item["original_size"].tolist()
-    if not same_voxels(volume.affine, volume.shape, source_affine, source_size):
+    unit = _source_unit(item)
+    # Tools that save a label map copy the scan's affine, and often leave its unit behind.
+    candidates = (in_millimetres(volume.affine, name) for name in (volume.unit, unit))
+    grid = in_millimetres(source_affine, unit)
+    affine = next((each for each in candidates if same_voxels(each, volume.shape, grid, source_size)), None)
+    if affine is None:
         raise ScanError(
             f"{path} isn't on the grid of its scan {item['source']}: it has the shape {list(volume.shape)} and the "
             f"affine {volume.affine[:3].round(3).tolist()}, not {source_size} and "
             f"{source_affine[:3].round(3).tolist()}. Resample it onto the scan first."
         )
     # By way of the scan's own grid, so that rounding in the map's header can't tip a choice between two neighbours.
-    labels = regrid(volume.read(), volume.affine, source_affine, source_size, nearest=True)
+    labels = regrid(volume.read(), affine, grid, source_size, nearest=True)
     x, y, z = extent = item["extent"].tolist()
     aligned = np.zeros((1, *item["padded_size"].tolist()), np.float32)
-    aligned[0, :x, :y, :z] = regrid(
-        labels, in_millimetres(source_affine, volume.unit), np.asarray(item["affine"]), extent, nearest=True
-    )
+    aligned[0, :x, :y, :z] = regrid(labels, grid, np.asarray(item["affine"]), extent, nearest=True)
     return MetaTensor(torch.from_numpy(aligned), affine=item["affine"])
+
+
+def _source_unit(item: Mapping[Hashable, Any]) -> str:
+    """The unit of ``original_affine``: that in which the source fills about as much space as the encoded image."""
+    image, source = (
+        abs(np.linalg.det(np.asarray(item[affine]))) * np.prod(item[size].tolist())
+        for affine, size in (("affine", "extent"), ("original_affine", "original_size"))
+    )
+    return min(MILLIMETRES, key=lambda unit: abs(np.log(source * MILLIMETRES[unit] ** 3 / image)))

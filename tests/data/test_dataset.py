@@ -1,6 +1,7 @@
 import pickle
 
 import monai.data
+import nibabel as nib
 import numpy as np
 import pytest
 import torch
@@ -177,6 +178,22 @@ def test_a_label_map_lines_up_with_the_encoded_image(options, tmp_path):
         assert item["label"].shape[1:] == tuple(4 * length for length in item["image"].shape[1:])
         np.testing.assert_array_equal(item["label"][0], np.pad(expected, [(0, -n % 32) for n in expected.shape]))
         assert torch.equal(item["label"].affine, item["affine"])
+
+
+@pytest.mark.parametrize(("unit", "millimetres"), [("meter", 1000), ("micron", 0.001)])
+def test_a_label_map_lines_up_with_a_scan_in_another_unit(unit, millimetres, tmp_path):
+    labels = np.random.default_rng(0).integers(1, 9, (20, 17, 9)).astype(np.uint8)
+    affine = np.diag([1 / millimetres] * 3 + [1]) @ AFFINE
+    for name, array in (("scan.nii", voxels()), ("same.nii", labels)):
+        image = nib.Nifti1Image(array, affine)
+        image.header.set_xyzt_units(unit)
+        nib.save(image, tmp_path / name)
+    write_scan(tmp_path / "unitless.nii", labels, affine)
+    write_scan(tmp_path / "mm.nii", labels)
+    encode(tmp_path / "scan.nii", tmp_path)
+    for name in ("same.nii", "unitless.nii", "mm.nii"):
+        item = LoadAlignedLabeld()({**cached(tmp_path)[0], "label": tmp_path / name})
+        np.testing.assert_array_equal(item["label"][0, :20, :17, :9], labels)
 
 
 def test_a_label_map_on_another_grid_is_refused(project, tmp_path):
