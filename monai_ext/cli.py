@@ -78,7 +78,7 @@ def _add_cache_commands(parser: argparse.ArgumentParser) -> None:
     for command in (info, verify, prune, export):
         command.add_argument("cache_dir", metavar="DIR", help="the latent cache")
     prune.add_argument("--dry-run", action="store_true", help="only say what would be removed")
-    prune.add_argument("--force", action="store_true", help="go ahead even if no source's folder is there")
+    prune.add_argument("--force", action="store_true", help="go ahead even if all sources are gone")
     _add_output(export)
 
     import_ = _command(commands, "import", "add NVIDIA's _emb.nii.gz files to a cache, as frozen samples")

@@ -77,7 +77,7 @@ def prune_cache(cache_dir: str | os.PathLike, *, dry_run: bool = False, force: b
     Args:
         cache_dir: the cache.
         dry_run: only say what would be removed.
-        force: go ahead even if all sources are gone along with their folders, as they are for a copied cache.
+        force: go ahead even if all sources are gone, as they are for a copied cache or an unmounted disk.
 
     Returns:
         The reason for each file that was, or would be, removed.
@@ -85,19 +85,19 @@ def prune_cache(cache_dir: str | os.PathLike, *, dry_run: bool = False, force: b
     cache = WritableCache(cache_dir)
     reasons = dict.fromkeys(cache.leftovers(), "it is unfinished")
     listed = memoise(_listed)
-    roots = set()
+    sources = set()
     for file in tqdm(cache.files(), "Checking", unit="entry"):
         try:
             entry = cache.read(file)[0]
         except DamageError:
             reasons[file] = "it is damaged"
             continue
-        roots.add(entry.scan.root)
+        sources.add(entry.scan.path)
         if reason := _staleness(entry, listed):
             reasons[file] = f"{entry.scan.path} {reason}"
-    if roots and not (force or dry_run or any(root.exists() for root in roots)):
+    if sources and not (force or dry_run or any(source.exists() for source in sources)):
         raise CacheError(
-            f"The sources of {cache.folder} were in {min(roots)}, which isn't there, so pruning would empty the "
+            f"All sources of {cache.folder} are gone, such as {min(sources)}, so pruning would empty the "
             "cache. If they moved, run `monai-ext encode` on their new place first. Otherwise use --force."
         )
     for file, reason in reasons.items():

@@ -54,9 +54,12 @@ def test_prune_removes_what_is_no_longer_valid_and_a_dry_run_nothing(tmp_path, c
     assert list(partial.parent.iterdir()) == files[4:]
 
 
-def test_a_cache_far_from_its_sources_is_pruned_only_by_force(tmp_path):
+@pytest.mark.parametrize("mount_point", [False, True])
+def test_a_cache_far_from_its_sources_is_pruned_only_by_force(mount_point, tmp_path):
     encode(write_scans(tmp_path / "scans", 1), tmp_path)
     shutil.rmtree(tmp_path / "scans")
+    if mount_point:
+        (tmp_path / "scans").mkdir()
     with pytest.raises(CacheError, match="--force"):
         prune_cache(tmp_path / "cache")
     assert len(cached(tmp_path)) == 1
