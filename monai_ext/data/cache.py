@@ -104,6 +104,8 @@ class WritableCache(LatentCache):
         try:
             present = load_settings(file)
         except (FileNotFoundError, DamageError) as error:
+            if isinstance(error, DamageError) and not (folder / _ENTRIES).is_dir():
+                raise CacheError(f"{file} isn't that of a latent cache. Use another folder, or delete it.") from None
             write = write_atomically if isinstance(error, DamageError) else create_atomically
             write(file, dump_settings(_settings_of_entries(folder) or settings))
             present = load_settings(file)

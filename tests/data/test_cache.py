@@ -112,6 +112,14 @@ def test_the_settings_are_restored_from_the_entries(damage, files, original, tmp
     assert encode(original / "scans", tmp_path) == ["unchanged"] * 3
 
 
+def test_another_programs_file_is_not_taken_for_damaged_settings(original, tmp_path):
+    (file := tmp_path / "cache/cache.json").parent.mkdir()
+    file.write_text('{"mine": 1}')
+    with pytest.raises(CacheError, match="isn't that of a latent cache"):
+        encode(original / "scans", tmp_path)
+    assert file.read_text() == '{"mine": 1}'
+
+
 def test_a_full_disk_stops_the_run_and_harms_nothing(files, original, tmp_path, monkeypatch):
     def write_half(path, data):
         with path.open("wb") as file:
