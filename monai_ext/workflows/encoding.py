@@ -82,16 +82,26 @@ def open_for_writing(
     cache = WritableCache.claim(cache_dir, settings, replace)
     for file in cache.leftovers():
         file.unlink(missing_ok=True)
-    datalists = {scan.datalist for scan in scans if scan.datalist}
-    if dropped := [entry.scan.path for entry in follow_moves(cache, scans) if entry.scan.datalist in datalists]:
-        logger.warning(
-            "The cache still holds %d scans that the datalist no longer lists, such as %s. "
-            "`monai-ext cache prune` removes them.",
-            len(dropped),
-            dropped[0],
-        )
+    _warn_of_unlisted([entry.scan for entry in follow_moves(cache, scans)], scans)
     views = cache.views()
     return cache, [list(views.get(cache.file_of(scan.path), ())) for scan in scans]
+
+
+def _warn_of_unlisted(unlisted: Sequence[Scan], scans: Sequence[Scan]) -> None:
+    """Entries that this run leaves alone would still be trained on, perhaps beside a newer version of their scan."""
+    datalists = {scan.datalist for scan in scans if scan.datalist}
+    dropped = [scan.path for scan in unlisted if scan.datalist in datalists]
+    gone = [scan.path for scan in unlisted if scan.datalist not in datalists and not os.path.exists(scan.path)]
+    for paths, which in ((dropped, "that the datalist no longer lists"), (gone, "whose files are gone")):
+        if paths:
+            logger.warning(
+                "The cache still holds %d scans %s, such as %s. `monai-ext cache prune` removes them.",
+                len(paths),
+                which,
+                paths[0],
+            )
+    if others := len(unlisted) - len(dropped) - len(gone):
+        logger.info("The cache also holds %d scans that aren't among these inputs.", others)
 
 
 def _read(cache: WritableCache, scan: Scan, flips: Iterable[str], preprocessing: Preprocessing) -> Job:

@@ -152,6 +152,13 @@ def test_a_renamed_scan_keeps_its_entry_and_its_old_name_is_free(scans, tmp_path
     assert_latents(tmp_path, *seeds(5, 1, 2, 0))
 
 
+def test_entries_that_are_left_alone_are_mentioned(scans, tmp_path, caplog):
+    (scans / "scan_0.nii.gz").unlink()
+    assert encode(write_scan(scans / "scan_0.nii"), tmp_path) == ["encoded"]
+    assert f"1 scans whose files are gone, such as {scans / 'scan_0.nii.gz'}" in caplog.text
+    assert "also holds 2 scans" in caplog.text
+
+
 @pytest.mark.parametrize("together", [True, False])
 def test_scans_of_one_name_in_different_folders_stay_distinct(together, tmp_path):
     for seed, site in enumerate("ab"):
