@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import codecs
 import json
+import logging
 import os
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from monai_ext.data.files import split_suffix
 from monai_ext.data.scan import Scan
 
 __all__ = ["DATALIST_SUFFIXES", "locate", "read_datalist", "section_name"]
+
+logger = logging.getLogger(__name__)
 
 DATALIST_SUFFIXES = (".json", ".txt")
 
@@ -37,7 +41,7 @@ def read_datalist(path: Path, dataset_dir: Path | None = None, share_modality: b
     document, folder = _parse(path), dataset_dir or path.parent
     modality = _shared_modality(document) if share_modality and isinstance(document, dict) else None
     scans = []
-    for section, items in _sections(document):
+    for section, items in _sections(document, path):
         for number, item in enumerate(items, 1):
             fields = dict(item) if isinstance(item, dict) else {"image": item}
             image = _take(fields, "image")
@@ -89,7 +93,7 @@ def _parse(path: Path) -> Any:
         ) from None
 
 
-def _sections(document: Any) -> Iterator[tuple[str, list]]:
+def _sections(document: Any, path: Path) -> Iterator[tuple[str, list]]:
     if isinstance(document, list):
         yield "training", document
     elif isinstance(document, dict):
@@ -99,6 +103,13 @@ def _sections(document: Any) -> Iterator[tuple[str, list]]:
                 yield name, items if isinstance(items, list) else [items]
             elif isinstance(items, list) and any(isinstance(i, dict) and _take(dict(i), "image") for i in items):
                 yield name, items
+            elif isinstance(items, list) and any(isinstance(i, str) and split_suffix(i)[1] for i in items):
+                logger.warning(
+                    '%s: the files under "%s" are passed over, since they may be label maps. If they are scans, '
+                    'write each as {"image": PATH}.',
+                    path,
+                    key,
+                )
 
 
 def _shared_modality(document: dict) -> str | None:

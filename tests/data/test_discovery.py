@@ -58,6 +58,14 @@ def test_an_entry_has_its_own_modality_and_may_be_in_two_sections(tmp_path):
     assert [scan.modality for scan in find_scans(tmp_path / "list.json", "ct")] == ["mri_t1", "ct"]
 
 
+def test_bare_paths_in_an_unknown_section_are_passed_over_with_a_warning(tmp_path, caplog):
+    document = {"train": ["a.nii"], "external": [{"image": "b.nii"}], "holdout": ["c.nii"], "tags": ["abdomen"]}
+    scans = find_scans(write_json(tmp_path / "list.json", document))
+    assert [(scan.name(), scan.sections) for scan in scans] == [("a", ("training",)), ("b", ("external",))]
+    (message,) = caplog.messages
+    assert '"holdout" are passed over' in message
+
+
 NAME = "sub/José 1.nii"
 ENTRY = {"image": NAME, "modality": "ct"}
 SPELLINGS = {
