@@ -72,6 +72,7 @@ def test_an_unreadable_file_is_named_and_the_others_are_done(tmp_path, capsys):
         (ENCODE.replace("scans", "scnas"), "scnas doesn't exist"),
         (ENCODE.replace("weights_0", "nothing"), "nothing is not a file"),
         (f"{ENCODE} --spacing 1 2", "spacing must be"),
+        (f"{ENCODE} --max-voxels inf", "finite number"),
         (f"{ENCODE} --flip left", "'left'"),
         (f"{ENCODE} --max-memory lots", "lots"),
         ("decode --weights weights_0 --cache scans --output out", "is not a latent cache"),

@@ -53,8 +53,8 @@ class Preprocessing:
             raise ValueError(f"grid must be 'pad' or 'maisi', but it is {grid!r}.")
         if grid == "maisi" and spacing is not None:
             raise ValueError("grid='maisi' sets the spacing by resizing, so it can't be combined with a spacing.")
-        if not isinstance(max_voxels, int | float) or max_voxels < 1:
-            raise ValueError(f"max_voxels must be a positive number, but it is {max_voxels!r}.")
+        if not isinstance(max_voxels, int | float) or not 1 <= max_voxels < math.inf:
+            raise ValueError(f"max_voxels must be a positive, finite number, but it is {max_voxels!r}.")
         self.spacing = None if spacing is None else _parse_spacing(spacing)
         self.grid = grid
         self.transform = transform
