@@ -16,7 +16,7 @@ from monai_ext.data.entry import Entry, Settings, scale_factor_of
 from monai_ext.data.errors import CacheError, DamageError, ScanError
 from monai_ext.data.files import split_suffix
 
-__all__ = ["LatentCache", "WritableCache"]
+__all__ = ["LatentCache", "WritableCache", "survey"]
 
 SETTINGS_FILE = "cache.json"
 
@@ -53,20 +53,10 @@ class LatentCache:
 
     def entries(self) -> dict[Path, Entry]:
         """Every entry by its file, in the order of their sources. Only headers are read; a damaged one raises."""
-        entries, damaged = self.survey()
+        entries, damaged = survey(self)
         if damaged:
             raise next(iter(damaged.values()))
         return entries
-
-    def survey(self) -> tuple[dict[Path, Entry], dict[Path, DamageError]]:
-        """As `entries`, but the files whose header is damaged are set apart, each with its error."""
-        entries, damaged = {}, {}
-        for file in self.files():
-            try:
-                entries[file] = self.header(file)
-            except DamageError as error:
-                damaged[file] = error
-        return dict(sorted(entries.items(), key=lambda pair: (str(pair[1].scan.path), pair[1].flip))), damaged
 
     def header(self, file: Path) -> Entry:
         """What one of `files` says about its latent."""
@@ -149,6 +139,17 @@ class WritableCache(LatentCache):
     def leftovers(self) -> list[Path]:
         """The unfinished files of writers that were killed."""
         return leftovers(self.folder) + leftovers(self.folder / _ENTRIES)
+
+
+def survey(cache: LatentCache) -> tuple[dict[Path, Entry], dict[Path, DamageError]]:
+    """As `LatentCache.entries`, but the files whose header is damaged are set apart, each with its error."""
+    entries, damaged = {}, {}
+    for file in cache.files():
+        try:
+            entries[file] = cache.header(file)
+        except DamageError as error:
+            damaged[file] = error
+    return dict(sorted(entries.items(), key=lambda pair: (str(pair[1].scan.path), pair[1].flip))), damaged
 
 
 def _entry_files(folder: Path) -> list[Path]:

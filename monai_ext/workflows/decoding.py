@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from monai_ext.data.cache import LatentCache
+from monai_ext.data.cache import LatentCache, survey
 from monai_ext.data.discovery import Inputs
 from monai_ext.data.entry import Entry
 from monai_ext.data.errors import CacheError
@@ -54,7 +54,7 @@ def decode(
             f"The cache {cache.folder} was encoded with the weights {cache.settings.weights[:12]}, but {weights} are "
             f"{identity[:12]}. Latents mean something only to the weights that encoded them."
         )
-    entries, damaged = on_main(runtime.layout, cache.survey)
+    entries, damaged = on_main(runtime.layout, partial(survey, cache))
     if not entries and not damaged:
         raise CacheError(f"The cache {cache.folder} is empty. Fill it with `monai-ext encode`.")
     entries = {file: entry for file, entry in entries.items() if not entry.flip}

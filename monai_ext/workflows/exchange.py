@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from monai_ext.data import nvidia
 from monai_ext.data.atomic import write_atomically
-from monai_ext.data.cache import LatentCache
+from monai_ext.data.cache import LatentCache, survey
 from monai_ext.data.discovery import Inputs, find_scans
 from monai_ext.data.entry import Settings
 from monai_ext.data.errors import CacheError, ScanError
@@ -40,7 +40,7 @@ def export_cache(cache_dir: str | os.PathLike, output_dir: str | os.PathLike) ->
         FailedInputsError: some entries are damaged. All others are written.
     """
     cache = LatentCache(cache_dir)
-    entries, damaged = cache.survey()
+    entries, damaged = survey(cache)
     if not entries:
         raise CacheError(f"The cache {cache.folder} has no entry that can be read.")
     scans = [entry.scan for entry in entries.values()]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from monai_ext.data.cache import SETTINGS_FILE, LatentCache, WritableCache
+from monai_ext.data.cache import SETTINGS_FILE, LatentCache, WritableCache, survey
 from monai_ext.data.discovery import find_scans
 from monai_ext.data.entry import Entry, scale_factor_of
 from monai_ext.data.errors import CacheError, DamageError
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 def describe_cache(cache_dir: str | os.PathLike) -> str:
     """What a cache holds and how it was made, as lines of text. Only headers are read."""
     cache = LatentCache(cache_dir)
-    sound, damaged = cache.survey()
+    sound, damaged = survey(cache)
     entries = list(sound.values())
     rows = {
         "cache": cache.folder,
