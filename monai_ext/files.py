@@ -10,6 +10,9 @@ from pathlib import Path
 
 __all__: list[str] = []
 
+#: How the name of an unfinished file starts.
+PARTIAL = ".partial-"
+
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
@@ -18,7 +21,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
 
     After an error, a kill or a power cut, `path` has either its old content or all of the new.
     """
-    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
+    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name}")
     try:
         yield partial
         with partial.open("rb+") as file:

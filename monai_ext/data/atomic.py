@@ -7,11 +7,9 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from monai_ext.files import atomic_path
+from monai_ext.files import PARTIAL, atomic_path
 
 __all__ = ["create_atomically", "leftovers", "write_atomically"]
-
-_PARTIAL = ".partial-"
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -28,7 +26,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 def create_atomically(path: Path, data: bytes) -> None:
     """As `write_atomically`, but of several writers the first wins, and the others change nothing."""
-    whole = path.with_name(f"{_PARTIAL}{uuid.uuid4().hex}")
+    whole = path.with_name(f"{PARTIAL}{uuid.uuid4().hex}")
     write_atomically(whole, data)
     try:
         os.link(whole, path)
@@ -41,4 +39,4 @@ def create_atomically(path: Path, data: bytes) -> None:
 
 def leftovers(folder: Path) -> list[Path]:
     """The unfinished files in a folder. Deleting them is safe at any time."""
-    return sorted(folder.glob(f"{_PARTIAL}*"))
+    return sorted(folder.glob(f"{PARTIAL}*"))
