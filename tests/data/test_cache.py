@@ -211,19 +211,25 @@ def test_the_cache_is_sound_between_any_two_steps_and_the_next_run_finishes(job,
         assert not list(moment.rglob(".*"))
 
 
+def start_encoding(folder):
+    options = ["--modality=ct", "--weights", weights(folder), "--cache", folder / "cache"]
+    return subprocess.Popen([sys.executable, "-m", "monai_ext", "encode", folder / "scans", *options])
+
+
+@pytest.mark.slow
+def test_two_processes_fill_one_cache(tmp_path):
+    write_scans(tmp_path / "scans", 40)
+    with start_encoding(tmp_path) as first, start_encoding(tmp_path) as second:
+        assert first.wait() == second.wait() == 0
+    assert len(list((tmp_path / "cache/entries").iterdir())) == 40
+    encode(tmp_path / "scans", tmp_path / "alone")
+    assert_equal_images(cached(tmp_path), cached(tmp_path / "alone"))
+
+
 @pytest.mark.slow
 def test_a_real_kill(tmp_path):
     write_scans(tmp_path / "scans", 60)
-    arguments = [
-        "encode",
-        tmp_path / "scans",
-        "--modality=ct",
-        "--weights",
-        weights(tmp_path),
-        "--cache",
-        tmp_path / "cache",
-    ]
-    with subprocess.Popen([sys.executable, "-m", "monai_ext", *arguments]) as process:
+    with start_encoding(tmp_path) as process:
         while len(list(tmp_path.glob("cache/entries/scan*"))) < 3 and process.poll() is None:
             time.sleep(0.001)
         process.kill()
