@@ -162,10 +162,11 @@ class Execution:
         return name is not None
 
     def _call(self, block: nn.Module, x: Tensor, runner: Runner | None) -> Tensor:
-        arguments = (x,) if runner is None else (x, runner)
+        # By keyword, or a pre-hook that returns a new input would drop the runner, and with it the other ranks.
+        keywords: dict[str, Any] = {} if runner is None else {"runner": runner}
         if self.use_checkpoint and torch.is_grad_enabled() and isinstance(block, MaisiResBlock | MaisiAttentionBlock):
-            return checkpoint(block, *arguments, use_reentrant=False)
-        return block(*arguments)
+            return checkpoint(block, x, use_reentrant=False, **keywords)
+        return block(x, **keywords)
 
     def _run_planned(self, coder: Coder, x: Tensor) -> Tensor:
         plan = self._plan(coder, x.shape)

@@ -132,6 +132,14 @@ def streams():
         assert_equal(infer(network, x), infer(build(), x))
 
 
+def has_a_hook_that_replaces_an_input():
+    network, x = sharded(use_checkpointing=True), volume(1, 1, 16, 8, 8)
+    twin = exact_twin(network)
+    for model in (network, twin):
+        model.encoder.blocks[1].register_forward_pre_hook(lambda block, inputs: inputs[0].relu())
+    assert_same_pass(differentiate(network, x), differentiate(twin, x))
+
+
 def samples_alike():
     network, x = sharded(), volume(1, 1, 16, 8, 8).to(device())
     twin = build().to(device())
@@ -168,7 +176,16 @@ def can_be_copied_and_saved():
 @slow
 @pytest.mark.parametrize(
     "scenario",
-    [has_a_large_mean, accumulates, autocasts, streams, samples_alike, is_silent_unless_split, can_be_copied_and_saved],
+    [
+        has_a_large_mean,
+        accumulates,
+        autocasts,
+        streams,
+        has_a_hook_that_replaces_an_input,
+        samples_alike,
+        is_silent_unless_split,
+        can_be_copied_and_saved,
+    ],
 )
 def test_scenario(worlds, scenario):
     worlds[2].run(scenario)
