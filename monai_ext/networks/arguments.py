@@ -73,10 +73,10 @@ def check_shape(shape: Sequence[int], spatial_dims: int, channels: int, grain: i
         )
 
 
-def check_type(x: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype) -> None:
-    """Check the input against the weights. `dtype` is the precision that they will run in."""
+def check_type(x: torch.Tensor, weight: torch.Tensor, autocast: bool) -> None:
+    """Check the input against the weights, given whether autocast will convert both."""
     if x.device != weight.device:
         raise ValueError(f"The input is on {x.device}, but the network is on {weight.device}. Move one with .to().")
-    castable = dtype != weight.dtype and x.is_floating_point() and x.dtype != torch.float64
+    castable = autocast and x.is_floating_point() and x.dtype != torch.float64
     if x.dtype != weight.dtype and not castable:
         raise ValueError(f"The input is {x.dtype}, but the network is {weight.dtype}. Convert one with .to().")

@@ -108,7 +108,7 @@ class Execution:
             check_settings(settings, self.group, weight.device)
             self.check_group()
         check_shape(x.shape, self.spatial_dims, coder.in_channels, coder.grain)
-        check_type(x, weight, _precision(weight))
+        check_type(x, weight, _autocasts(weight))
         return x
 
     def run(self, coder: Coder, x: Tensor) -> Tensor:
@@ -237,11 +237,12 @@ def _weight(coder: Coder) -> Tensor:
     return coder.blocks[-2].weight  # type: ignore[return-value]
 
 
+def _autocasts(weight: Tensor) -> bool:
+    return not weight.is_meta and weight.dtype != torch.float64 and torch.is_autocast_enabled(weight.device.type)
+
+
 def _precision(weight: Tensor) -> torch.dtype:
-    device = weight.device.type
-    if device != "meta" and weight.dtype != torch.float64 and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    return weight.dtype
+    return torch.get_autocast_dtype(weight.device.type) if _autocasts(weight) else weight.dtype
 
 
 def _needs_grad(coder: Coder, x: Tensor) -> bool:

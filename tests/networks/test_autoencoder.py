@@ -92,6 +92,14 @@ def test_sixteen_bits(dtype, tolerance, autocast, num_splits):
     assert_same_pass(actual, expected, tolerance)
 
 
+@both_roads
+def test_sixteen_bit_weights_take_float32_under_autocast(num_splits):
+    """On CUDA autocast makes σ float32, and so the sample that `forward` decodes."""
+    network, z = build(num_splits=num_splits).bfloat16(), volume(1, 4, 2, 2, 2)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        assert_equal(network.decode(z), exact_twin(network).decode(z.double()), 8e-2)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
 def test_norm_float16_changes_nothing_in_other_precisions(dtype):
     assert_equal(*(infer(build(norm_float16=on).to(dtype), X[..., :8, :8, :8]) for on in (True, False)), tolerance=0)
