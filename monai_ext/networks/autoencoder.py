@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
+from monai.data import MetaTensor
 from monai.networks.nets import AutoencoderKL
 from torch import Tensor
 
@@ -25,6 +26,11 @@ __all__ = ["AutoencoderKlMaisi"]
 def _setting(name: str) -> Any:
     """An attribute of the network that lives in its `Execution`."""
     return property(lambda self: getattr(self._execution, name), lambda self, v: setattr(self._execution, name, v))
+
+
+def _described_like(image: Tensor, source: Tensor) -> Tensor:
+    """A reconstruction lies on its source's grid, so it gets the source's affine and other metadata, if any."""
+    return MetaTensor(image).copy_meta_from(source) if isinstance(source, MetaTensor) else image
 
 
 class AutoencoderKlMaisi(PretrainedMixin, AutoencoderKL):
@@ -171,12 +177,13 @@ class AutoencoderKlMaisi(PretrainedMixin, AutoencoderKL):
     def reconstruct(self, x: Tensor) -> Tensor:
         """The image decoded from μ."""
         self._check_round_trip(x)
-        return super().reconstruct(x)
+        return _described_like(super().reconstruct(x), x)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The image decoded from a sample of the latent, with μ and σ."""
         self._check_round_trip(x)
-        return super().forward(x)
+        image, mu, sigma = super().forward(x)
+        return _described_like(image, x), mu, sigma
 
     def enable_gradient_checkpointing(self) -> None:
         """Keep only the input of each residual and attention block, and recompute the rest in the backward pass."""

@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from monai.bundle import ConfigParser
-from monai.data import MetaTensor
+from monai.data import MetaTensor, decollate_batch, list_data_collate
 from monai.inferers import LatentDiffusionInferer, SlidingWindowInferer
 from monai.networks.nets import AutoencoderKL, DiffusionModelUNet
 from monai.networks.schedulers import DDPMScheduler
@@ -123,6 +123,16 @@ def test_inputs_of_any_layout_are_read_and_left_alone(num_splits):
             assert_equal(outputs, expected)
             assert {type(out) for out in outputs} == {torch.Tensor}
             assert torch.equal(form, x)
+
+
+@pytest.mark.parametrize("call", [lambda net, x: net(x)[0], lambda net, x: net.reconstruct(x)])
+def test_a_reconstruction_keeps_the_metadata_that_saving_it_needs(call):
+    network, affine = build(), torch.diag(torch.tensor([2.0, 3.0, -4.0, 1.0], dtype=torch.float64))
+    batch = list_data_collate([MetaTensor(X[0], affine, {"filename_or_obj": name}) for name in "ab"])
+    images = call(network, batch)
+    assert images.requires_grad
+    for image, name in zip(decollate_batch(images), "ab", strict=True):
+        assert torch.equal(image.affine, affine) and image.meta["filename_or_obj"] == name
 
 
 @both_roads
