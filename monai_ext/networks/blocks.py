@@ -78,10 +78,10 @@ class MaisiAttentionBlock(SpatialAttentionBlock):
         projections = [attn.qkv] if attn.use_combined_linear else [attn.to_q, attn.to_k, attn.to_v]
         stage = Stage(ConvKind.POINT, norm.num_groups, norm.eps)
         h = runner.stage(stage, Operands(x, *self._as_conv(projections), norm.weight, norm.bias))
+        if not attn.include_fc:
+            return runner.attend(h, attn.scale, residual=x)
         h = runner.attend(h, attn.scale)
-        if attn.include_fc:
-            return runner.stage(Stage(ConvKind.POINT), Operands(h, *self._as_conv([attn.out_proj]), residual=x))
-        return h + x.to(h.device)
+        return runner.stage(Stage(ConvKind.POINT), Operands(h, *self._as_conv([attn.out_proj]), residual=x))
 
     def _as_conv(self, layers: list) -> tuple[Tensor, Tensor]:
         weight = torch.cat([layer.weight for layer in layers])

@@ -27,6 +27,7 @@ class _Volume(NamedTuple):
     """An activation that is alive during a step."""
 
     size: int
+    """The bytes that could go to a file."""
     resident: int
     """The bytes of memory that it takes if it isn't parked."""
     parked: int
@@ -42,7 +43,7 @@ class Rehearsal(Runner):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self._steps: list[tuple[int, list[_Volume]]] = []  # The bytes needed in any case, and the activations.
-        self._live = WeakIdKeyDictionary()
+        self._live = WeakIdKeyDictionary()  # For each activation, whether it can be parked.
 
     def peak(self, above: float = math.inf) -> int:
         """The memory needed if activations of more bytes than `above` are parked."""
@@ -78,19 +79,20 @@ class Rehearsal(Runner):
         if stage.final:  # With a group, the whole follows, and one more share on its way there.
             fixed += self._size(shape) * (1 if plan.ranks is None else len(plan.ranks.shares) + 2)
         else:
-            self._live[out] = None
+            self._live[out] = True
         volumes = self._volumes({id(operands.residual): box[axis], id(out): box[axis], id(x): window[axis]})
         if out is x:  # In memory, results wait to overwrite x. Parked, they go to a file of their own.
             volumes.append(_Volume(self._size(shape), self._size(box) * tiling.reach, self._mapped(out, box[axis])))
         self._steps.append((fixed, volumes))
         return out
 
-    def attend(self, qkv: Tensor, scale: float) -> Tensor:
+    def attend(self, qkv: Tensor, scale: float, residual: Tensor | None = None) -> Tensor:
         # Every query reads every key, so nothing can be parked: all three, their copies as tokens, and the result.
         out = self._empty([qkv.shape[0], qkv.shape[1] // 3, *qkv.shape[2:]])
         gathered = 0 if self.plan.ranks is None else 4 * len(self.plan.ranks.shares)
-        self._steps.append((self._size(out.shape) * (7 + gathered), self._volumes({})))
-        self._live[out] = None
+        copies = 7 + gathered + (0 if residual is None else 2)  # The residual is read whole, into a new sum.
+        self._steps.append((self._size(out.shape) * copies, self._volumes({})))
+        self._live[out] = False
         return out
 
     def _empty(self, shape: Sequence[int]) -> Tensor:
@@ -108,4 +110,8 @@ class Rehearsal(Runner):
 
     def _volumes(self, planes: dict[int, int]) -> list[_Volume]:
         """The live activations, given how many planes of each, by `id`, are in use at a time."""
-        return [_Volume(size := self._size(v.shape), size, self._mapped(v, planes.get(id(v), 0))) for v in self._live]
+        volumes = []
+        for volume, parkable in self._live.items():
+            size = self._size(volume.shape)
+            volumes.append(_Volume(size if parkable else 0, size, self._mapped(volume, planes.get(id(volume), 0))))
+        return volumes

@@ -27,7 +27,7 @@ class Runner:
             with torch.no_grad():
                 return _start(self.plan, stage, operands).forward(may_overwrite=True)
 
-    def attend(self, qkv: Tensor, scale: float) -> Tensor:
+    def attend(self, qkv: Tensor, scale: float, residual: Tensor | None = None) -> Tensor:
         """Attention of this share's queries to the whole volume. `qkv` has the three side by side in its channels."""
         qkv = qkv.to(self.plan.device)
         channels = qkv.shape[1] // 3
@@ -38,8 +38,8 @@ class Runner:
         count = q.shape[2]
         if count == 0:  # Without a query PyTorch cuts the graph, and this rank would miss the backward exchanges.
             q = F.pad(q, (0, 0, 0, 1))
-        out = F.scaled_dot_product_attention(q, k, v, scale=scale)
-        return out[:, 0, :count].mT.unflatten(2, query.shape[2:])
+        out = F.scaled_dot_product_attention(q, k, v, scale=scale)[:, 0, :count].mT.unflatten(2, query.shape[2:])
+        return out if residual is None else out + residual.to(out.device)
 
 
 def _start(plan: Plan, stage: Stage, operands: Operands) -> Sweep:

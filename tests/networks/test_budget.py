@@ -10,8 +10,12 @@ import pytest
 import torch
 
 from benchmarks.harness import measure
+from monai_ext.ops.geometry import ConvKind
+from monai_ext.parallel.plan import Plan
+from monai_ext.parallel.rehearsal import Rehearsal
 from monai_ext.parallel.runner import Runner
-from tests.reference import IMAGE, assert_equal, build, infer, volume
+from monai_ext.parallel.stage import Operands, Stage
+from tests.reference import ATTENTION, IMAGE, assert_equal, build, infer, volume
 
 SHAPE = (1, 1, 96, 64, 64)
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -81,6 +85,17 @@ def test_a_clinical_ct_fits_in_16gb():
     network.max_memory = "16GB"
     estimate = network.estimate_memory(shape)
     assert estimate.minimum < estimate.peak <= 16e9 < estimate.scratch
+
+
+@pytest.mark.parametrize("include_fc", [False, True])
+def test_the_result_of_attention_counts_until_it_dies(include_fc):
+    block, shape = build(ATTENTION, include_fc=include_fc).decoder.blocks[2], (1, 32, 8, 8, 8)
+    weight, bias, peaks = torch.empty(4096, 32, 3, 3, 3), torch.empty(4096), []
+    for attends in (False, True):
+        rehearsal, x = Rehearsal(Plan(torch.float32, torch.device("cpu"))), torch.empty(shape, device="meta")
+        rehearsal.stage(Stage(ConvKind.SAME), Operands(block(x, rehearsal) if attends else x, weight, bias))
+        peaks.append(rehearsal.peak())
+    assert peaks[1] - peaks[0] >= x.nbytes
 
 
 def prepare_decode(settings):
