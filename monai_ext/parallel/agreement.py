@@ -17,6 +17,7 @@ from monai_ext.parallel.ranks import all_gather
 _MESSAGE_BYTES = 512
 # Ranks may compute their copies of an input on different devices, so they need agree only up to rounding.
 _TOLERANCE = 1e-5
+_PIECES = 16
 
 
 def check_settings(settings: Mapping[str, object], group: dist.ProcessGroup, device: torch.device) -> None:
@@ -34,9 +35,7 @@ def check_settings(settings: Mapping[str, object], group: dist.ProcessGroup, dev
 
 def check_values(x: Tensor, weights: Iterable[Tensor], group: dist.ProcessGroup, device: torch.device) -> None:
     """Raise on every rank unless all hold the same input and weights. Their shapes must be known to agree."""
-    # The sum of every plane along every axis: it also tells a flipped or shifted volume from the original.
-    others = [[dim for dim in range(x.ndim) if dim != axis] for axis in range(x.ndim)]
-    if rank := _odd_rank([_digest(x, dims) for dims in others], group, device):
+    if rank := _odd_rank(_plane_digests(x), group, device):
         raise ValueError(
             f"Ranks 0 and {rank} of spatial_group were given different volumes. Give all ranks of a group the same "
             "data and the same random augmentation: sample and seed by Layout.replica, not by rank."
@@ -60,6 +59,13 @@ def failing_together(group: dist.ProcessGroup | None, device: torch.device) -> I
         failures = [] if group is None else all_gather(torch.tensor([int(failed)], device=device), group).tolist()
     if [1] in failures:
         raise RankError(f"Rank {failures.index([1])} of spatial_group can't run this volume: see its error.")
+
+
+def _plane_digests(x: Tensor) -> list[Tensor]:
+    """The sums of every plane along every axis, which also tell a flipped or shifted volume from the original."""
+    others = [[dim for dim in range(x.ndim) if dim != axis] for axis in range(x.ndim)]
+    # In pieces, because a digest copies its input, and a memory budget has no room for that.
+    return [_digest(piece, dims) for piece in x.chunk(_PIECES, 2) for dims in others]
 
 
 def _digest(x: Tensor, dims: list[int]) -> Tensor:
