@@ -21,6 +21,8 @@ Kernel = DirectKernel | WinogradKernel
 _WINOGRAD_VOXELS = 16**3
 _WINOGRAD_PAIRS = 32**2
 _NARROW_CHANNELS = 4
+# The instruction sets with which PyTorch rounds the factors of a float32 matrix product, if a setting lets it.
+_ROUNDING = {"medium": {"amx_bf16", "bf16"}, "bf16": {"amx_bf16", "bf16"}, "tf32": {"amx_fp16"}}
 
 
 @cache
@@ -42,11 +44,20 @@ def arithmetic(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return dtype if has_matrix_units else wide(dtype)
 
 
+def _rounds_products() -> bool:
+    """Whether `torch.set_float32_matmul_precision` is in effect on this CPU. It isn't meant for convolutions."""
+    matmul = getattr(torch.backends.mkldnn, "matmul", None)  # Since PyTorch 2.9.
+    setting = torch.get_float32_matmul_precision() if matmul is None else matmul.fp32_precision
+    return setting in _ROUNDING and bool(_ROUNDING[setting] & (cpu_flags() or set()))
+
+
 def choose_kernel(
     kind: ConvKind, in_channels: int, out_shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> type[Kernel]:
     """Our own kernels where they have been measured to win, and PyTorch's everywhere else."""
     if device.type != "cpu" or len(out_shape) != 5 or dtype != wide(dtype) or kind not in (ConvKind.SAME, ConvKind.UP):
+        return DirectKernel
+    if _rounds_products():  # Ours are made of matrix products, and Winograd's would magnify the error.
         return DirectKernel
     if kind is ConvKind.SAME and out_shape[1] <= min(_NARROW_CHANNELS, in_channels // 16):
         return NarrowKernel

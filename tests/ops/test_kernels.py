@@ -69,3 +69,11 @@ def test_own_kernels_run_only_where_they_were_measured():
     assert choose_kernel(ConvKind.SAME, 64, large, torch.bfloat16, cpu) is DirectKernel
     assert choose_kernel(ConvKind.SAME, 64, large, torch.float32, cuda) is DirectKernel
     assert arithmetic(torch.float16, cuda) == torch.float16
+
+
+@pytest.mark.parametrize(("flags", "expected"), [({"amx_bf16"}, DirectKernel), ({"avx2"}, WinogradKernel)])
+def test_rounded_matrix_products_never_reach_a_convolution(flags, expected, monkeypatch, request):
+    monkeypatch.setattr("monai_ext.ops.kernels.cpu_flags", lambda: flags)
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("medium")
+    assert choose_kernel(ConvKind.SAME, 64, (1, 64, 32, 32, 32), torch.float32, torch.device("cpu")) is expected
