@@ -7,6 +7,7 @@ or a hook.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from einops.layers.torch import Rearrange
 from monai.networks.blocks import Convolution, SABlock
@@ -35,9 +36,13 @@ def find_replaced(blocks: nn.ModuleList) -> str | None:
         kind = type(layer) if type(layer) in _KNOWN else type_before_parametrizations(layer)
         if kind not in _KNOWN or (kind in _WEIGHTED and layer._forward_pre_hooks and "weight" not in layer._parameters):
             return name
-        if kind in _CONVS and (layer.bias is None or layer.padding_mode != "zeros"):
+        if kind in _CONVS and not _is_ordinary(layer):
             return name
     return None
+
+
+def _is_ordinary(conv: Any) -> bool:
+    return conv.bias is not None and conv.padding_mode == "zeros" and conv.groups == 1 and set(conv.dilation) == {1}
 
 
 def find_hooked(blocks: nn.ModuleList) -> str | None:

@@ -200,18 +200,23 @@ def adapt(block):
     block.conv1.conv.conv = Rectified(block.conv1.conv.conv)
 
 
+def dilate(block):
+    block.conv1.conv.conv.dilation = block.conv1.conv.conv.padding = (2, 2, 2)
+
+
 @pytest.mark.filterwarnings("ignore:.*runs whole")
 @pytest.mark.parametrize(
     "customise",
     [
         adapt,
+        dilate,
         lambda block: block.norm2.register_forward_hook(lambda module, inputs, out: -out),
         lambda block: block.conv1.conv.conv.register_forward_pre_hook(lambda module, inputs: inputs[0].relu()),
         lambda block: block.register_forward_hook(lambda module, inputs, out: out.abs()),
         lambda block: prune.l1_unstructured(block.conv2.conv.conv, "weight", 0.7),
         lambda block: parametrizations.weight_norm(block.conv2.conv.conv).parametrizations.weight.original0.data.neg_(),
     ],
-    ids=["adapter", "hook", "pre-hook", "block hook", "pruning", "parametrisation"],
+    ids=["adapter", "dilation", "hook", "pre-hook", "block hook", "pruning", "parametrisation"],
 )
 def test_customised_layers_take_effect(customise):
     network = build(num_splits=2)
