@@ -11,7 +11,9 @@ import monai
 import torch
 
 SECTIONS = [
-    "network",
+    "inference",
+    "scaling",
+    "training",
     "splits",
     "ranks",
     "traffic",

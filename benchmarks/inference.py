@@ -1,8 +1,7 @@
-"""The network on one device, beside MONAI's."""
+"""Encoding and decoding on one device, beside MONAI's."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -14,7 +13,7 @@ from monai_ext.ops.kernels import cpu_flags
 
 def run(device: str) -> Iterator[Row]:
     for step, speed in (("encode", 2.2), ("decode", 3.0)):
-        ours, peer = (measure(prepare, device, step, (96,) * 3, who, repeats=2) for who in (OURS, BASELINE))
+        ours, peer = (measure(prepare, device, step, (96,) * 3, who, repeats=3) for who in (OURS, BASELINE))
         yield from compare(f"{step} 96³", ours, peer, speed, 0.7)
 
     # Where bfloat16 is only emulated, the baseline is so slow that the ratio would mean nothing.
@@ -28,16 +27,3 @@ def run(device: str) -> Iterator[Row]:
             measure(prepare, device, "reconstruct", (length,) * 3, w, repeats=repeats) for w in (OURS, BASELINE)
         )
         yield Row(f"reconstruct {length}³", "time", ours.seconds * 1e3, peer.seconds * 1e3, "ms", at_least=1)
-
-    ours, peer = (measure(prepare, device, "train", (64,) * 3, who) for who in (OURS, BASELINE))
-    yield from compare("training step 64³", ours, peer, 1.6)
-    ours, peer = (
-        measure(prepare, device, "train", (64,) * 3, w | {"use_checkpointing": True}) for w in (OURS, BASELINE)
-    )
-    yield from compare("checkpointed step 64³", ours, peer, 1.0, 1 / 3)
-
-    sizes = ((160, 128, 128), 1), ((64, 64, 64), 3)
-    large, small = (
-        measure(prepare, device, "reconstruct", s, OURS, repeats=n).seconds / math.prod(s) for s, n in sizes
-    )
-    yield Row("reconstruct 160×128×128, beside ours at 64³", "time per voxel", large * 1e6, small * 1e6, "µs", 1.15)
