@@ -7,7 +7,6 @@ or a hook.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from einops.layers.torch import Rearrange
 from monai.networks.blocks import Convolution, SABlock
@@ -36,13 +35,18 @@ def find_replaced(blocks: nn.ModuleList) -> str | None:
         kind = type(layer) if type(layer) in _KNOWN else type_before_parametrizations(layer)
         if kind not in _KNOWN or (kind in _WEIGHTED and layer._forward_pre_hooks and "weight" not in layer._parameters):
             return name
-        if kind in _CONVS and not _is_ordinary(layer):
+        if kind is nn.Identity and ".attn." not in name and not name.endswith("nin_shortcut"):
+            return name
+        if isinstance(layer, MaisiConvolution) and isinstance(layer.layer, _CONVS) and not _is_as_built(layer):
             return name
     return None
 
 
-def _is_ordinary(conv: Any) -> bool:
-    return conv.bias is not None and conv.padding_mode == "zeros" and conv.groups == 1 and set(conv.dilation) == {1}
+def _is_as_built(wrapper: MaisiConvolution) -> bool:
+    conv = wrapper.layer
+    found = [set(values) for values in (conv.kernel_size, conv.stride, conv.padding, conv.dilation)]
+    same_geometry = found == [{value} for value in (*wrapper.geometry, 1)]
+    return same_geometry and conv.bias is not None and conv.padding_mode == "zeros" and conv.groups == 1
 
 
 def find_hooked(blocks: nn.ModuleList) -> str | None:

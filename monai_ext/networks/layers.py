@@ -41,23 +41,31 @@ class MaisiConvolution(nn.Module):
         nested: bool = True,
     ) -> None:
         super().__init__()
-        self.kind, self.nested = kind, nested
+        self.kind = kind
+        size = 1 if kind is ConvKind.POINT else 3
+        stride = 2 if kind in (ConvKind.DOWN, ConvKind.TRANSPOSED) else 1
+        padding = 0 if kind in (ConvKind.POINT, ConvKind.DOWN) else 1
+        self.geometry = size, stride, padding
         conv = Convolution(
             spatial_dims,
             in_channels,
             out_channels,
-            strides=2 if kind in (ConvKind.DOWN, ConvKind.TRANSPOSED) else 1,
-            kernel_size=1 if kind is ConvKind.POINT else 3,
-            padding=0 if kind in (ConvKind.POINT, ConvKind.DOWN) else 1,
+            strides=stride,
+            kernel_size=size,
+            padding=padding,
             is_transposed=kind is ConvKind.TRANSPOSED,
             conv_only=True,
         )
         self.conv: Any = conv if nested else conv.conv
 
     @property
+    def layer(self) -> Any:
+        """PyTorch's convolution inside the wrappers."""
+        return getattr(self.conv, "conv", self.conv)
+
+    @property
     def parameters_in_use(self) -> tuple[Tensor, Tensor]:
-        layer = self.conv.conv if self.nested else self.conv
-        return layer.weight, layer.bias
+        return self.layer.weight, self.layer.bias
 
     def forward(self, x: Tensor, runner: Runner | None = None) -> Tensor:
         if runner is not None:

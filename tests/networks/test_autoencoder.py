@@ -209,6 +209,7 @@ def dilate(block):
     "customise",
     [
         adapt,
+        lambda block: setattr(block, "norm2", torch.nn.Identity()),
         dilate,
         lambda block: block.norm2.register_forward_hook(lambda module, inputs, out: -out),
         lambda block: block.conv1.conv.conv.register_forward_pre_hook(lambda module, inputs: inputs[0].relu()),
@@ -216,7 +217,7 @@ def dilate(block):
         lambda block: prune.l1_unstructured(block.conv2.conv.conv, "weight", 0.7),
         lambda block: parametrizations.weight_norm(block.conv2.conv.conv).parametrizations.weight.original0.data.neg_(),
     ],
-    ids=["adapter", "dilation", "hook", "pre-hook", "block hook", "pruning", "parametrisation"],
+    ids=["adapter", "no norm", "dilation", "hook", "pre-hook", "block hook", "pruning", "parametrisation"],
 )
 def test_customised_layers_take_effect(customise):
     network = build(num_splits=2)
