@@ -225,10 +225,15 @@ def _refuse_customised(coder: Coder) -> None:
         warnings.warn(f"With spatial_group or max_memory, {name} is fused away. Hook whole blocks.", stacklevel=2)
 
 
+@torch.compiler.assume_constant_result  # Traced by the compiler of torch 2.8, the call would always say yes.
+def _exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
 def _capturing() -> bool:
     """Whether the network is being traced, exported or transformed by `torch.func`. All need the plain operators."""
     if torch.compiler.is_compiling():
-        return torch.compiler.is_exporting()
+        return _exporting()
     return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 

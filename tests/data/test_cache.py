@@ -197,6 +197,8 @@ def test_the_cache_is_sound_between_any_two_steps_and_the_next_run_finishes(job,
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", copying(os.replace))
+        if sys.version_info < (3, 11):  # Its pathlib binds `os.replace` on import.
+            patch.setattr(Path, "replace", copying(Path.replace))
         patch.setattr(Path, "unlink", copying(Path.unlink))
         encode(scans, tmp_path, **options)
 

@@ -212,7 +212,9 @@ def test_splits_and_checkpointing_change_only_how_it_runs(run, tmp_path):
     assert (networks[0].num_splits, networks[0].use_checkpoint) == (2, True)
 
 
-def test_mixed_precision_gives_nearly_the_same_losses(run, tmp_path):
+def test_mixed_precision_gives_nearly_the_same_losses(run, tmp_path, monkeypatch):
+    # Older versions of torch draw other numbers in bfloat16 than in float32.
+    monkeypatch.setattr(torch, "randn_like", lambda like: torch.randn(like.shape).to(like))
     plain, mixed = AfterStep(), AfterStep()
     run(tmp_path / "plain", loop(2, plain, **SGD), losses=ADVERSARIAL)
     folder = run(tmp_path, loop(2, mixed, **SGD), losses=ADVERSARIAL, runtime=Runtime(precision="bfloat16"))

@@ -49,7 +49,7 @@ def test_an_entry_is_one_file_with_the_unscaled_mu_and_sigma(scans, tmp_path):
 def test_unchanged_scans_are_not_opened_and_nothing_is_written(scans, tmp_path, monkeypatch):
     before = {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").rglob("*")}
     opened = []
-    for module in (io, builtins):
+    for module in (io, builtins, Path):
         monkeypatch.setattr(
             module, "open", lambda file, *a, _open=open, **k: opened.append(file) or _open(file, *a, **k)
         )
