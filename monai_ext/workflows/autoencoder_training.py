@@ -20,7 +20,7 @@ from monai_ext.workflows.pipeline import on_main
 from monai_ext.workflows.preflight import list_scans
 from monai_ext.workflows.runtime import Runtime
 from monai_ext.workflows.training.autoencoder import AutoencoderLosses, AutoencoderRecipe, build
-from monai_ext.workflows.training.initialization import prepare_quick_start
+from monai_ext.workflows.training.initialization import quick_start_autoencoder
 from monai_ext.workflows.training.loop import TrainingLoop, fit
 from monai_ext.workflows.training.patches import CentralPatches, RandomPatches
 
@@ -99,5 +99,5 @@ def _initialise(builder: Callable[[], AutoencoderKlMaisi] | None, quick_start: b
     if not isinstance(network, AutoencoderKlMaisi):
         raise ValueError(f"autoencoder must be a monai_ext.networks.AutoencoderKlMaisi, but is a {type(network)}.")
     if flag("quick_start", quick_start):
-        prepare_quick_start(network)
+        quick_start_autoencoder(network)
     return network

@@ -88,8 +88,8 @@ def demo(inputs: Sequence[str | os.PathLike], output_dir: str | os.PathLike, mod
 
     logger.info("\n3. Train a tiny diffusion model on the cache, and draw a sample")
     denoiser = small.get_parsed_content("denoiser")
-    loop = _loop(_DIFFUSION_STEPS, 4e-3, batch_size=4 if max(size) == 32 else 1)
-    model = train_diffusion(folder, loop, cache_dir=cache, denoiser=denoiser, runtime=runtime)
+    loop = _loop(_DIFFUSION_STEPS, 1.5e-3, batch_size=4 if max(size) == 32 else 1)
+    model = train_diffusion(folder, loop, cache_dir=cache, denoiser=denoiser, quick_start=True, runtime=runtime)
     sample(weights, model, folder / "samples", runtime=runtime)
     pictures += (folder / "samples").glob("*.png")
     logger.info("\nLook at:\n  %s\n%s", "\n  ".join(map(str, pictures)), _NOTICE)

@@ -25,6 +25,7 @@ from monai_ext.workflows.preflight import list_scans, load_autoencoder
 from monai_ext.workflows.runtime import Runtime
 from monai_ext.workflows.training.checkpoints import checkpoint_path
 from monai_ext.workflows.training.diffusion import DiffusionRecipe
+from monai_ext.workflows.training.initialization import quick_start_denoiser
 from monai_ext.workflows.training.loop import TrainingLoop, fit
 
 __all__ = ["train_diffusion"]
@@ -45,6 +46,7 @@ def train_diffusion(
     flips: Sequence[str] = (),
     diffusion_weights: str | os.PathLike | None = None,
     denoiser: Callable[[], torch.nn.Module] | None = None,
+    quick_start: bool = False,
     scheduler: Any = None,
     scale_factor: float | None = None,
     loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = l1_loss,
@@ -66,6 +68,7 @@ def train_diffusion(
         flips: as for `encode`.
         diffusion_weights: a model to fine-tune: a folder that this wrote, or a file in NVIDIA's layout.
         denoiser: the network's class, or a `functools.partial` of it with keywords; by default the one of MAISI.
+        quick_start: give that network initial weights from which it learns much more in a few hundred steps.
         scheduler: `"rflow"`, `"ddpm"`, or a class as for `denoiser`; by default that of `diffusion_weights`, or rflow.
         scale_factor: by default that of `diffusion_weights`, or 1 / std of the latents.
         loss: compares the prediction with its target.
@@ -107,6 +110,8 @@ def train_diffusion(
             raise ValueError(f"{diffusion_weights} knows no body regions, and can't gain them. Leave body_region off.")
     else:
         model = DiffusionModel(define("denoiser", denoiser), define_scheduler(scheduler or "rflow"), runtime.device)
+        if flag("quick_start", quick_start):
+            quick_start_denoiser(model.denoiser)
     first = training[0]
     model.check_latents(autoencoder_id, len(first["image"]), cache_dir or weights)
     for section, examples in (("training", training), ("validation", validation)):

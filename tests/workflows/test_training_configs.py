@@ -18,6 +18,7 @@ from monai_ext.data.discovery import find_scans
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.networks.architecture import IMAGE_CONFIG
 from monai_ext.networks.denoiser import MAISI_DENOISER, define
+from monai_ext.workflows import evaluate
 from monai_ext.workflows.config import BUNDLE
 from monai_ext.workflows.training.batches import Batches
 from monai_ext.workflows.training.patches import RandomPatches
@@ -152,7 +153,7 @@ def test_both_models_learn_from_the_command_line(processes, datalist, tmp_path):
     run("train+small", datalist=datalist, output_dir=tmp_path, max_steps=60, checkpoint_every=20, patch_size=24)
     run("evaluate", datalist=datalist, weights=weights, output_dir=tmp_path)
     run("encode", datalist=datalist, weights=weights, cache_dir=cache)
-    run("train_diffusion+small", cache_dir=cache, output_dir=tmp_path, max_steps=100, checkpoint_every=50)
+    run("train_diffusion+small", cache_dir=cache, output_dir=tmp_path, max_steps=150)
     run("sample", weights=weights, diffusion_weights=tmp_path / "diffusion", output_dir=tmp_path / "samples", count=2)
 
     truth = nib.load(datalist.with_name("d.nii.gz")).get_fdata()
@@ -164,6 +165,19 @@ def test_both_models_learn_from_the_command_line(processes, datalist, tmp_path):
     # The denoiser starts out predicting 0, so its first loss is that of knowing nothing.
     ignorant = tiny.curve(tmp_path, "diffusion", "loss")[0]
     assert tiny.curve(tmp_path, "diffusion", "validation_loss")[-1] < 0.7 * ignorant
+    # A denoiser that ignores its input is left with at least the mean size of the noise, 0.8.
+    assert tiny.curve(tmp_path, "diffusion", "validation_loss")[-1] < 0.75
     first, second = (nib.load(path).get_fdata() for path in sorted((tmp_path / "samples").glob("*.nii.gz")))
     assert first.shape == (32, 32, 32)
     assert not np.allclose(first, second)
+
+
+@pytest.mark.net
+@pytest.mark.slow
+def test_small_reaches_20_db_on_a_held_out_ct(real_data, tmp_path):
+    scans = sorted(map(str, (real_data / "volumes" / "ct").glob("*.nii.gz")))
+    shoulder = str(real_data / "volumes" / "ct" / "shoulder.nii.gz")
+    (tmp_path / "ct.json").write_text(json.dumps([scan for scan in scans if scan != shoulder]))
+    weights = run_here("train+small", datalist=tmp_path / "ct.json", modality="ct", output_dir=tmp_path)
+    [row] = evaluate(shoulder, weights, tmp_path, modality="ct")
+    assert row["psnr"] >= 20

@@ -8,6 +8,7 @@ warmup_steps: 10
 lr_schedule: "$lambda step: max(0.05, 0.5 ** (step / 80))"
 batch_size: 2
 num_workers: 0
+quick_start: true
 
 # For train.yaml
 autoencoder:
@@ -21,7 +22,6 @@ autoencoder:
   num_res_blocks: [0, 1, 1]  # blocks at full resolution would take most of the time
   attention_levels: [false, false, false]
   norm_num_groups: 4
-quick_start: true
 perceptual_weight: 0
 adversarial_weight: 0
 patch_size: 32
@@ -40,7 +40,7 @@ denoiser:
   num_res_blocks: 1
   attention_levels: [false, false, false, true]
   num_head_channels: [0, 0, 0, 32]
-  norm_num_groups: 8
+  norm_num_groups: 16
   num_class_embeds: 128
   include_spacing_input: true
   include_top_region_index_input: "@body_region"

@@ -40,6 +40,7 @@ denoiser:
   include_spacing_input: true
   include_top_region_index_input: "@body_region"
   include_bottom_region_index_input: "@body_region"
+quick_start: false  # initial weights for a training of a few hundred steps
 scheduler: null  # rflow, ddpm, or a component with `_mode_: callable`. By default that of diffusion_weights, or rflow.
 loss:
   _target_: torch.nn.L1Loss
@@ -107,6 +108,7 @@ job:
   flips: "@flips"
   preprocessing: "@preprocessing"
   denoiser: "@denoiser"
+  quick_start: "@quick_start"
   scheduler: "@scheduler"
   loss: "@loss"
   loop: "@loop"

@@ -1,6 +1,8 @@
-"""Initial weights for short trainings of the autoencoder."""
+"""Initial weights for short trainings."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,7 +13,7 @@ _LOG_VARIANCE = -6.0  # σ ≈ 0.05
 
 
 @torch.no_grad()
-def prepare_quick_start(autoencoder: nn.Module) -> None:
+def quick_start_autoencoder(autoencoder: nn.Module) -> None:
     """
     Change fresh weights so that an image gets through the network from the first step.
 
@@ -26,8 +28,23 @@ def prepare_quick_start(autoencoder: nn.Module) -> None:
         elif ".conv2." in name:  # a residual block starts as the identity
             layer.weight.zero_()
             layer.bias.zero_()
-        else:  # any other convolution mixes the channels, and hardly the voxels
-            gain = 0.2 if layer.out_channels == 1 else 1.0  # about the contrast of a scan
-            centre = layer.kernel_size[0] // 2
-            mixing = nn.init.orthogonal_(torch.empty(layer.weight.shape[:2]), gain)
-            layer.weight.mul_(0.1)[:, :, centre, centre, centre] += mixing
+        else:
+            _make_pointwise(layer, gain=0.2 if layer.out_channels == 1 else 1.0)  # 0.2 is about a scan's contrast
+
+
+@torch.no_grad()
+def quick_start_denoiser(denoiser: Any) -> None:
+    """
+    Change the fresh weights of one of MONAI's diffusion U-Nets so that it soon learns to tell the noise from its input.
+
+    With MONAI's own, a few hundred steps teach it only the mean latent.
+    """
+    _make_pointwise(denoiser.conv_in.conv, gain=8.0)  # strong, so that the embeddings don't drown the input
+    denoiser.out[0].weight.mul_(15.0)  # the last convolution starts at 0, and grows by only the learning rate a step
+
+
+def _make_pointwise(layer: nn.Conv3d, gain: float) -> None:
+    """Let a convolution mix the channels, and hardly the voxels."""
+    centre = layer.kernel_size[0] // 2
+    mixing = nn.init.orthogonal_(torch.empty(layer.weight.shape[:2]), gain)
+    layer.weight.mul_(0.1)[:, :, centre, centre, centre] += mixing.to(layer.weight.device)
