@@ -1,11 +1,11 @@
-"""Writing a file whole or not at all."""
+"""Writing files whole or not at all, also in a folder that other processes write to and sweep at the same time."""
 
 from __future__ import annotations
 
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 __all__: list[str] = []
@@ -29,3 +29,33 @@ def atomic_path(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Put `data` at `path`, whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Whoever sweeps up leftovers can't tell a live writer from a killed one, so the live one writes again.
+    for _ in range(10):
+        with suppress(FileNotFoundError):
+            with atomic_path(path) as partial:
+                partial.write_bytes(data)
+            return
+    raise FileNotFoundError(f"{path} can't be written: something keeps deleting its unfinished file.")
+
+
+def create_atomically(path: Path, data: bytes) -> None:
+    """As `write_atomically`, but of several writers the first wins, and the others change nothing."""
+    whole = path.with_name(f"{PARTIAL}{uuid.uuid4().hex}")
+    write_atomically(whole, data)
+    try:
+        os.link(whole, path)
+    except OSError:  # Either it exists, or this file system has no hard links.
+        if not path.exists():
+            os.replace(whole, path)
+    finally:
+        whole.unlink(missing_ok=True)
+
+
+def leftovers(folder: Path) -> list[Path]:
+    """The unfinished files in a folder. Deleting them is safe at any time."""
+    return sorted(folder.glob(f"{PARTIAL}*"))

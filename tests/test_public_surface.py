@@ -31,7 +31,9 @@ def members(cls):
         yield signature(cls)
     for name in sorted(name for name in names if not name.startswith("_")):
         member = getattr(cls, name, None)
-        is_method = inspect.isroutine(member) and member.__module__.startswith("monai_ext")
+        is_method = (inspect.isfunction(member) or inspect.ismethod(member)) and member.__module__.startswith(
+            "monai_ext"
+        )
         yield f".{name}{signature(member) if is_method else ''}"
 
 

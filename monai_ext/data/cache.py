@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 
-from monai_ext.data.atomic import create_atomically, leftovers, write_atomically
 from monai_ext.data.cache_format import dump_entry, dump_settings, load_entry, load_header, load_settings
 from monai_ext.data.entry import Entry, Settings, scale_factor_of
 from monai_ext.data.errors import CacheError, DamageError, ScanError
 from monai_ext.data.files import split_suffix
+from monai_ext.files import create_atomically, leftovers, write_atomically
 
 __all__ = ["LatentCache", "WritableCache", "survey"]
 

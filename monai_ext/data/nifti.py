@@ -11,10 +11,10 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 
-from monai_ext.data.atomic import write_atomically
 from monai_ext.data.errors import ScanError
 from monai_ext.data.files import parts_of
 from monai_ext.data.volume import Volume, is_usable
+from monai_ext.files import write_atomically
 
 __all__ = ["DEFLATE_RATIO", "open_nifti", "write_nifti"]
 

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from nibabel.affines import voxel_sizes
 
-from monai_ext.data.atomic import write_atomically
 from monai_ext.data.entry import Entry, Settings
 from monai_ext.data.errors import ScanError, naming
 from monai_ext.data.geometry import Geometry
@@ -20,6 +19,7 @@ from monai_ext.data.intensity import default_window
 from monai_ext.data.nifti import open_nifti, write_nifti
 from monai_ext.data.scan import Scan
 from monai_ext.data.volume import in_millimetres
+from monai_ext.files import write_atomically
 
 __all__ = ["SUFFIX", "describe_embedding", "origin_of", "read_embedding", "write_embedding"]
 

@@ -12,7 +12,6 @@ import torch
 from tqdm.auto import tqdm
 
 from monai_ext.data import nvidia
-from monai_ext.data.atomic import write_atomically
 from monai_ext.data.cache import LatentCache, survey
 from monai_ext.data.discovery import Inputs, find_scans
 from monai_ext.data.entry import Settings
@@ -20,6 +19,7 @@ from monai_ext.data.errors import CacheError, ScanError
 from monai_ext.data.preprocessing import Preprocessing
 from monai_ext.data.refresh import Refresh
 from monai_ext.data.scan import Scan, common_root
+from monai_ext.files import write_atomically
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.networks.weights import weights_id
 from monai_ext.workflows.encoding import open_for_writing

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from monai_ext.data.atomic import leftovers
+from monai_ext.files import leftovers
 from monai_ext.networks.arguments import integer
 from monai_ext.parallel import Layout
 from monai_ext.workflows.arguments import check_amount
