@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import multiprocessing
 import time
@@ -13,6 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+
+from monai_ext.ops.memory import trim_heap
 
 
 class Figures(NamedTuple):
@@ -64,7 +65,7 @@ def measure_here(work: Callable[[], object], repeats: int = 1) -> Figures:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
     else:
-        ctypes.CDLL(None).malloc_trim(0)  # Or the work would get what the warm-up freed for nothing.
+        trim_heap()  # Or the work would get what the warm-up freed for nothing.
         Path("/proc/self/clear_refs").write_text("5")
         before = _resident("VmRSS")
     times, peaks = [], []

@@ -14,11 +14,14 @@ from monai.networks.nets.diffusion_model_unet import DiffusionUNetResnetBlock, D
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from monai_ext.ops.memory import trim_heap
+
 __all__ = ["disable_gradient_checkpointing", "enable_gradient_checkpointing"]
 
 Network = TypeVar("Network", bound=nn.Module)
 
 _BLOCKS = (AEKLResBlock, DiffusionUNetResnetBlock, DiffusionUNetTransformerBlock, MaisiResBlock, SpatialAttentionBlock)
+_LARGE_INPUT_BYTES = 1 << 20
 
 
 def enable_gradient_checkpointing(network: Network) -> Network:
@@ -84,7 +87,15 @@ class _Checkpointed(nn.Module):
         if not torch.is_grad_enabled():
             return super().forward(*args, **kwargs)
         # The reentrant form would drop the gradients of a block whose inputs need none, as in adapter training.
-        return checkpoint(super().forward, *args, use_reentrant=False, **kwargs)
+        return checkpoint(self._forward_on_a_trim_heap, *args, use_reentrant=False, **kwargs)
+
+    def _forward_on_a_trim_heap(self, *args: Any, **kwargs: Any) -> Any:
+        # On a CPU, what the blocks before this one freed lies in holes between tensors that live on, and would count
+        # towards the peak.
+        x = args[0] if args and not torch.compiler.is_compiling() else None
+        if isinstance(x, torch.Tensor) and x.is_cpu and x.nbytes >= _LARGE_INPUT_BYTES:
+            trim_heap()
+        return super().forward(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
         # Pickle can't look up a class that was made at run time.

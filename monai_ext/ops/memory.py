@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import mmap
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -46,6 +48,12 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
             pages.madvise(mmap.MADV_HUGEPAGE)
             return tensor_on(pages, shape, order, dtype)
     return torch.empty_strided(shape, strides_of(shape, order), dtype=dtype, device=device)
+
+
+def trim_heap() -> None:
+    """Hand freed memory back to the system, where the C library can do that."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
 
 
 class Buffer:

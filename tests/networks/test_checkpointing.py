@@ -7,10 +7,12 @@ import torch.distributed as dist
 from monai.apps.generation.maisi.networks.controlnet_maisi import ControlNetMaisi
 from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import DiffusionModelUNetMaisi
 from monai.networks.nets import AutoencoderKL, DiffusionModelUNet
+from monai.networks.nets.autoencoderkl import AEKLResBlock
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from monai_ext.networks import AutoencoderKlMaisi, disable_gradient_checkpointing, enable_gradient_checkpointing
+from monai_ext.ops.memory import trim_heap
 
 LEVELS = {"spatial_dims": 3, "num_res_blocks": (1, 1), "attention_levels": (False, True), "norm_num_groups": 4}
 UNET = {**LEVELS, "in_channels": 2, "num_head_channels": 4}
@@ -148,3 +150,13 @@ def test_distributed_data_parallel(find_unused_parameters):
 def test_nothing_to_checkpoint_is_an_error():
     with pytest.raises(ValueError, match="Sequential has nothing to checkpoint"):
         enable_gradient_checkpointing(nn.Sequential(nn.Conv3d(1, 1, 3)))
+
+
+@pytest.mark.parametrize(("length", "trims"), [(16, 0), (256, 2)])
+def test_a_large_block_trims_the_heap_before_it_runs_and_reruns(monkeypatch, length, trims):
+    calls, block, x = [], AEKLResBlock(2, 4, 2, 1e-6, 4), torch.rand(1, 4, length, length, requires_grad=True)
+    monkeypatch.setattr("monai_ext.networks.checkpointing.trim_heap", lambda: calls.append(trim_heap()))
+    expected = torch.autograd.grad(block(x).square().sum(), x)
+    actual = torch.autograd.grad(enable_gradient_checkpointing(block)(x).square().sum(), x)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert len(calls) == trims
