@@ -6,6 +6,7 @@ import atexit
 import logging
 import math
 import os
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -24,6 +25,9 @@ T = TypeVar("T")
 # A replica that has finished its scans waits for the others, however long they take. A rank that dies is still noticed
 # at once, because gloo sees its connections close.
 _PATIENCE = timedelta(days=14)
+# gloo's threads free a collective's tensors after it has returned. One that is still waiting for the interpreter's
+# lock when Python shuts down aborts the process. They can't be joined while a model holds their group, so we pause.
+_PARTING_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,10 @@ def _group_size(num_splits: int, ranks_per_volume: int | None, world: int) -> in
     return ranks_per_volume
 
 
+def _let_gloo_finish() -> None:
+    time.sleep(_PARTING_SECONDS)
+
+
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -145,6 +153,8 @@ def init_layout(num_splits: int = 1, ranks_per_volume: int | None = None, device
     if not joined:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(_leave)
+    atexit.unregister(_let_gloo_finish)  # Once is enough.
+    atexit.register(_let_gloo_finish)
 
     world_messages = dist.new_group(backend="gloo", timeout=_PATIENCE)
     sizes = _gather(size, world_messages)
