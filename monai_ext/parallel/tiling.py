@@ -8,7 +8,7 @@ from itertools import product
 from typing import NamedTuple
 
 from monai_ext.ops.geometry import Borders, ConvKind, Span, ceil_div, cut, size_of
-from monai_ext.ops.winograd import TILE
+from monai_ext.ops.transforms import TILE
 
 
 class Box(NamedTuple):
