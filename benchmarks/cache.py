@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from monai.transforms import LoadImage
 
-from benchmarks.harness import Row, measure, measure_here
+from benchmarks.harness import Row, Work, measure, measure_here, measure_in_turns
 from monai_ext.data import LatentCache, LatentDataset, Preprocessing
 from monai_ext.data.cache import WritableCache
 from monai_ext.data.nifti import write_nifti
@@ -45,11 +45,11 @@ def _encode(folder: Path, scans: list[Path], device: str, cache: str = "cache", 
 
 def _overlap(folder: Path, device: str) -> Iterator[Row]:
     scans = _scans(folder, 8, (256, 256, 128))
-    ours, peer = (measure(_in_calls, folder, scans, device, calls, repeats=2).seconds for calls in (1, len(scans)))
-    yield Row("encode 8 scans, beside one call for each", "time", ours, peer, "s", at_most=0.8)
+    ours, peer = measure_in_turns(*(partial(_in_calls, folder, scans, device, calls) for calls in (1, 8)), rounds=3)
+    yield Row("encode 8 scans, beside one call for each", "time", ours.seconds, peer.seconds, "s", at_most=0.8)
 
 
-def _in_calls(folder: Path, scans: list[Path], device: str, calls: int) -> Callable[[], None]:
+def _in_calls(folder: Path, scans: list[Path], device: str, calls: int) -> Work:
     """A call with one scan has nothing to overlap. The network leaves a core free, as it does on a GPU."""
     torch.set_num_threads(1)
     _encode(folder, scans[:1], device, f"warm_{calls}", spacing=4)
@@ -68,7 +68,7 @@ def _memory(folder: Path, device: str) -> Iterator[Row]:
     yield Row("encode 100 scans, beside 10", "peak", many, few, "MB", at_most=1.15)
 
 
-def _encoding(folder: Path, scans: list[Path], device: str) -> Callable[[], None]:
+def _encoding(folder: Path, scans: list[Path], device: str) -> Work:
     _encode(folder, scans[:1], device, f"warm_{len(scans)}", spacing=2)
     return partial(_encode, folder, scans, device, f"cache_{len(scans)}")
 
@@ -85,11 +85,11 @@ def _second_encode(folder: Path, device: str) -> Iterator[Row]:
         for copy in range(10):
             path = entry.scan.path.with_name(f"{copy}_{entry.scan.path.name}")
             large.write(replace(entry, scan=replace(entry.scan, path=path)), mu, sigma)
-    many, few = (measure(_opening, cache.folder, repeats=7).seconds for cache in (large, small))
-    yield Row("open 10,000 entries, beside 1,000", "time", many, few, "s", at_most=12)
+    many, few = measure_in_turns(*(partial(_opening, cache.folder) for cache in (large, small)), rounds=7)
+    yield Row("open 10,000 entries, beside 1,000", "time", many.seconds, few.seconds, "s", at_most=12)
 
 
-def _opening(cache_dir: Path) -> Callable[[], object]:
+def _opening(cache_dir: Path) -> Work:
     return lambda: LatentDataset(cache_dir)[0]
 
 

@@ -1,4 +1,4 @@
-"""Measures one piece of work in a fresh process."""
+"""Measures pieces of work side by side, each in a fresh process."""
 
 from __future__ import annotations
 
@@ -7,17 +7,25 @@ import multiprocessing
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
 
 from monai_ext.ops.memory import trim_heap
 
+Work = Callable[[], object]
+Setup = Callable[[], Work]
+
+_WORK: list[Work] = []  # What this process has been set up to do.
+
 
 class Figures(NamedTuple):
-    """The shortest time of the repeats, and the bytes that the first of them added to the peak."""
+    """How long the work took, and the bytes that it added to the peak."""
 
     seconds: float
     peak: int
@@ -57,8 +65,8 @@ def _resident(field: str) -> int:
     return int(status[field].split()[0]) * 1024
 
 
-def measure_here(work: Callable[[], object], repeats: int = 1) -> Figures:
-    """Measure in this process: the GPU's memory if one is in use, otherwise the resident set. That needs Linux."""
+def measure_here(work: Work, repeats: int = 1) -> Figures:
+    """The shortest time and the first peak: of the GPU if one is in use, otherwise the resident set, on Linux."""
     gc.collect()
     if on_gpu := torch.cuda.is_initialized():
         torch.cuda.synchronize()
@@ -79,17 +87,39 @@ def measure_here(work: Callable[[], object], repeats: int = 1) -> Figures:
     return Figures(min(times), peaks[0])
 
 
-def _set_up_and_measure(setup: Callable[..., Callable[[], object]], args: tuple, repeats: int) -> Figures:
-    return measure_here(setup(*args), repeats)
+def _set_up(setup: Setup) -> None:
+    _WORK.append(setup())
 
 
-def measure_together(setup: Callable[..., Callable[[], object]], calls: list[tuple], repeats: int = 1) -> list[Figures]:
-    """As `measure`, in one process for each tuple of arguments, all at the same time."""
-    with ProcessPoolExecutor(len(calls), multiprocessing.get_context("spawn")) as pool:
-        futures = [pool.submit(_set_up_and_measure, setup, args, repeats) for args in calls]
-        return [future.result() for future in futures]
+def _take_turn() -> Figures:
+    return measure_here(_WORK[0])
 
 
-def measure(setup: Callable[..., Callable[[], object]], *args: Any, repeats: int = 1) -> Figures:
+def measure_in_turns(*contenders: Setup | list[Setup], rounds: int = 1) -> list[Figures]:
+    """Set each contender up in a fresh process, and let them take turns, so that a busy spell slows them all alike.
+
+    A list stands for processes that work at the same time. The slowest and the largest of them count.
+
+    Returns:
+        For each contender, the median time of the rounds and the peak of the first.
+    """
+    with ExitStack() as stack:
+        teams = []
+        for contender in contenders:
+            setups = contender if isinstance(contender, list) else [contender]
+            team = [stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))) for _ in setups]
+            for future in [process.submit(_set_up, setup) for process, setup in zip(team, setups, strict=True)]:
+                future.result()
+            teams.append(team)
+        turns = [[_take_turns_together(team) for team in teams] for _ in range(rounds)]
+    return [Figures(median(turn.seconds for turn in own), own[0].peak) for own in zip(*turns, strict=True)]
+
+
+def _take_turns_together(team: list[ProcessPoolExecutor]) -> Figures:
+    figures = [future.result() for future in [process.submit(_take_turn) for process in team]]
+    return Figures(max(f.seconds for f in figures), max(f.peak for f in figures))
+
+
+def measure(setup: Callable[..., Work], *args: Any, rounds: int = 1) -> Figures:
     """In a fresh process, let `setup(*args)` build and warm up, then measure the function that it returns."""
-    return measure_together(setup, [args], repeats)[0]
+    return measure_in_turns(partial(setup, *args), rounds=rounds)[0]

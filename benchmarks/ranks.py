@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from benchmarks.harness import Figures, Row, measure_together
+from benchmarks.harness import Row, Setup, Work, measure_in_turns
 from benchmarks.work import OURS, prepare
 
 SIZE = (128, 64, 64)
@@ -26,27 +27,25 @@ def join(device: str, rank: int, ranks: int, store: str) -> str:
     return device
 
 
-def prepare_rank(device: str, step: str, rank: int, ranks: int, store: str) -> Callable[[], object]:
+def prepare_rank(device: str, step: str, rank: int, ranks: int, store: str) -> Work:
     device = join(device, rank, ranks, store)
     work = prepare(device, step, SIZE, OURS | {"num_splits": ranks, "spatial_group": dist.group.WORLD})
     dist.barrier()
     return work
 
 
-def slowest_and_largest(device: str, step: str, ranks: int) -> Figures:
-    with tempfile.TemporaryDirectory() as folder:
-        calls = [(device, step, rank, ranks, Path(folder, "store").as_uri()) for rank in range(ranks)]
-        figures = measure_together(prepare_rank, calls)
-    return Figures(max(f.seconds for f in figures), max(f.peak for f in figures))
+def team(device: str, step: str, ranks: int, folder: str) -> list[Setup]:
+    store = Path(folder, f"{step}-{ranks}").as_uri()
+    return [partial(prepare_rank, device, step, rank, ranks, store) for rank in range(ranks)]
 
 
 def run(device: str) -> Iterator[Row]:
-    for step in ("reconstruct", "train"):
-        whole = slowest_and_largest(device, step, 1)
-        for ranks, share in ((2, 0.6), (4, 0.35)):
-            if device != "cpu" and torch.cuda.device_count() < ranks:
-                continue
-            ours, work = slowest_and_largest(device, step, ranks), f"{step} 128×64×64 on {ranks} ranks"
-            yield Row(work, "peak per rank", ours.peak / 1e6, whole.peak / 1e6, "MB", at_most=share)
-            if ranks == 2:
-                yield Row(work, "time", ours.seconds, whole.seconds, "s", at_most=0.6)
+    with tempfile.TemporaryDirectory() as folder:
+        for step in ("reconstruct", "train") if device == "cpu" or torch.cuda.device_count() >= 2 else ():
+            whole, half = measure_in_turns(team(device, step, 1, folder), team(device, step, 2, folder), rounds=5)
+            work = f"{step} 128×64×64 on"
+            yield Row(f"{work} 2 ranks", "time", half.seconds, whole.seconds, "s", at_most=0.6)
+            yield Row(f"{work} 2 ranks", "peak per rank", half.peak / 1e6, whole.peak / 1e6, "MB", at_most=0.6)
+            if device == "cpu" or torch.cuda.device_count() >= 4:
+                (quarter,) = measure_in_turns(team(device, step, 4, folder))
+                yield Row(f"{work} 4 ranks", "peak per rank", quarter.peak / 1e6, whole.peak / 1e6, "MB", at_most=0.35)

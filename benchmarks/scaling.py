@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
-from benchmarks.harness import Row, measure
+from benchmarks.harness import Row, Work, measure_in_turns
 from benchmarks.work import OURS, prepare
 
 
-def prepare_several(device: str, size: Sequence[int], count: int) -> Callable[[], object]:
+def prepare_several(device: str, size: Sequence[int], count: int) -> Work:
     work = prepare(device, "reconstruct", size, OURS)
     return lambda: [work() for _ in range(count)]
 
 
 def run(device: str) -> Iterator[Row]:
-    large = measure(prepare_several, device, (160, 128, 128), 1)
-    small = measure(prepare_several, device, (64, 64, 64), 10)
+    setups = (partial(prepare_several, device, *work) for work in (((160, 128, 128), 1), ((64, 64, 64), 10)))
+    large, small = measure_in_turns(*setups, rounds=3)
     yield Row("reconstruct 160×128×128, beside ten of 64³", "time", large.seconds, small.seconds, "s", at_most=1.15)

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from monai.apps.generation.maisi.networks.autoencoderkl_maisi import AutoencoderKlMaisi as MonaiMaisi
 
-from benchmarks.harness import Figures, Row
+from benchmarks.harness import Figures, Row, Work, measure_in_turns
 from monai_ext.networks import AutoencoderKlMaisi
+from monai_ext.networks.architecture import IMAGE_CONFIG
 
-MAISI: dict[str, Any] = {
-    "spatial_dims": 3,
-    "in_channels": 1,
-    "out_channels": 1,
-    "num_res_blocks": (2, 2, 2),
-    "num_channels": (64, 128, 256),
-    "attention_levels": (False, False, False),
-    "latent_channels": 4,
-    "dim_split": 1,
-}
+MAISI: dict[str, Any] = IMAGE_CONFIG | {"dim_split": 1}
 OURS: dict[str, Any] = {"network": AutoencoderKlMaisi}
 BASELINE: dict[str, Any] = {"network": MonaiMaisi, "num_splits": 1, "save_mem": False, "norm_float16": False}
 
@@ -31,7 +24,7 @@ def input_shape(step: str, size: Sequence[int]) -> tuple[int, ...]:
 
 def prepare(
     device: str, step: str, size: Sequence[int], settings: dict[str, Any], autocast: torch.dtype | None = None
-) -> Callable[[], object]:
+) -> Work:
     """`encode`, `decode`, `reconstruct` or `train` for an image of this size, warmed up on a tiny one."""
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
@@ -54,6 +47,13 @@ def prepare(
     work(torch.rand(input_shape(step, (16, planes, 16)), device=device))
     x = torch.rand(input_shape(step, size), device=device)
     return lambda: work(x)
+
+
+def side_by_side(
+    device: str, step: str, size: Sequence[int], *settings: dict[str, Any], rounds: int = 1, **options: Any
+) -> list[Figures]:
+    """The figures of the same work under each of the settings."""
+    return measure_in_turns(*(partial(prepare, device, step, size, who, **options) for who in settings), rounds=rounds)
 
 
 def compare(
