@@ -31,7 +31,9 @@ class WinogradKernel:
     @staticmethod
     def work_size(kind: ConvKind, weight: Sequence[int], window: Sequence[int], out: Sequence[int]) -> int:
         tiles = out[0] * math.prod(ceil_div(length, TILE) for length in out[2:])
-        return POINTS**3 * (weight[0] * weight[1] + tiles * max(weight[:2]))
+        layer = sum(POINTS**axes * TILE ** (2 - axes) for axes in range(3))  # With the steps that lead to it.
+        result = POINTS * TILE**2 + TILE**3  # Before and after `join`.
+        return POINTS**3 * weight[0] * weight[1] + tiles * (layer * weight[1] + (layer + result) * weight[0])
 
     def forward(self, window: Tensor, borders: Borders, out: Tensor) -> None:
         inputs, outputs = self._transforms(window, borders, out)

@@ -18,7 +18,7 @@ from monai_ext.parallel.tiling import Box, Tiling, choose_counts
 # On a CPU, a box and its Winograd transforms should stay in the cache, but hold enough tiles to be worth a pass over
 # the weights. On a GPU, it must only stay well below the 2³¹ elements at which convolution and upsampling break.
 _CPU_BOX_ELEMENTS = 1 << 19
-_CPU_BOX_VOXELS = 8192
+_CPU_BOX_VOXELS = 16384
 _GPU_BOX_ELEMENTS = 1 << 27
 _PARKED_SLAB_PLANES = 32
 
