@@ -18,16 +18,17 @@ def widest(device: torch.device) -> torch.dtype:
 
 
 def box_moments_(box: Tensor, out: Tensor) -> None:
-    """Write the moments of each channel of `box`, which is destroyed, to `out`.
+    """Write the moments of each channel of a dense channels-last `box`, which is destroyed, to `out`.
 
     Moments are `[3, N, C]`: the count, the mean, and the sum of squared distances from the mean. Unlike plain sums of
     squares, they stay accurate when the mean is large.
     """
-    flat = box.flatten(2)
-    mean = flat.mean(2, keepdim=True)
-    out[0].fill_(flat.shape[2])
-    out[1].copy_(mean[..., 0])
-    out[2].copy_(flat.sub_(mean).square_().sum(2))
+    # Plane by plane, so that each thread sums what it wrote. Otherwise the threads would share out the channels.
+    planes = box.movedim(1, -1).view(len(box), box.shape[2], -1, box.shape[1])
+    mean = planes.mean(2).mean(1)
+    out[0].fill_(planes.shape[1] * planes.shape[2])
+    out[1].copy_(mean)
+    out[2].copy_(planes.sub_(mean[:, None, None]).square_().sum(2).sum(1))
 
 
 def merge_moments(moments: Tensor, dim: int) -> Tensor:

@@ -10,6 +10,7 @@ multiplied into those matrices. The upsampled volume never exists.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import cache, lru_cache, reduce
 from typing import NamedTuple
@@ -34,6 +35,11 @@ class Axis(NamedTuple):
     length: int
     kind: ConvKind | None = None
     border: tuple[int, int] = (0, 0)
+
+    @property
+    def is_tiled(self) -> bool:
+        """Whether the tiles are whole and don't overlap."""
+        return self.kind is None and self.length % TILE == 0
 
 
 def _evaluation(terms: int) -> Tensor:
@@ -77,6 +83,18 @@ def _step(
     return SparseMatrix(rows, columns, values, (targets.numel(), sources.numel()))
 
 
+@cache
+def _output_matrix(dtype: torch.dtype) -> Tensor:
+    return _evaluation(TILE).T.contiguous().to(dtype)
+
+
+def _untile(values: Tensor, tiles: int, out: Tensor | None = None) -> Tensor:
+    """Aᵀ, from `[6, tiles, ...]` to `[tiles, 4, ...]`. Unlike a sparse product, it can write to a given place."""
+    matrices = _output_matrix(values.dtype).expand(tiles, -1, -1)
+    place = None if out is None else out.view(tiles, TILE, -1)
+    return torch.bmm(matrices, values.view(POINTS, tiles, -1).transpose(0, 1), out=place)
+
+
 class Transform:
     """Between a dense channels-last box `[N, C, X, Y, Z]` and its values at the 6 × 6 × 6 points of every tile.
 
@@ -88,6 +106,7 @@ class Transform:
         self.batch, self.axes, self.dtype = batch, axes, dtype
         x, y, z = axes
         along_x, along_y, _ = (_axis_matrix(axis).shape[1] for axis in axes)
+        self.planes = (batch * along_x, y.length, z.length)
         # Whole rows along Z are moved while that axis is still there, which takes far fewer indices.
         self._x = x, (1, batch, y.length), dtype
         self._y = y, (1, batch * along_x, 1), dtype
@@ -97,11 +116,15 @@ class Transform:
         planes = _step(*self._x, point=point) @ box.movedim(1, -1)
         return (_step(*self._z) @ (_step(*self._y) @ planes)).view(POINTS**2, -1, box.shape[1])
 
-    def fold(self, layer: Tensor) -> Tensor:
-        """The adjoint on Z and Y, which leaves the planes of one point along X."""
-        return _step(*self._y, adjoint=True) @ (_step(*self._z, adjoint=True) @ layer)
+    def fold(self, layer: Tensor, out: Tensor) -> None:
+        """The adjoint on Z and Y, which leaves the planes of one point along X: `[*planes, C]`."""
+        rows = _step(*self._z, adjoint=True) @ layer
+        if self.axes[1].is_tiled:
+            _untile(rows, math.prod(self.planes[:2]) // TILE, out)
+        else:
+            out.copy_((_step(*self._y, adjoint=True) @ rows).view_as(out))
 
     def join(self, planes: Tensor) -> Tensor:
         """The adjoint on X: from the six results of `fold`, stacked, to a box."""
-        box = _step(*self._x, adjoint=True) @ planes
+        box = _untile(planes, self.planes[0]) if self.axes[0].is_tiled else _step(*self._x, adjoint=True) @ planes
         return box.view(self.batch, *(axis.length for axis in self.axes), -1).movedim(-1, 1)

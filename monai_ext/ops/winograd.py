@@ -37,20 +37,22 @@ class WinogradKernel:
 
     def forward(self, window: Tensor, borders: Borders, out: Tensor) -> None:
         inputs, outputs = self._transforms(window, borders, out)
+        planes = self._planes.take(POINTS, *outputs.planes, out.shape[1])
         for point, weight in enumerate(self.weight):
-            planes = self._keep(point, outputs.fold(self._mix(inputs.layer(window, point), weight)))
+            outputs.fold(self._mix(inputs.layer(window, point), weight), planes[point])
         torch.add(outputs.join(planes), self.bias.view(-1, 1, 1, 1), out=out)
 
     def backward(
         self, window: Tensor, borders: Borders, grad: Tensor, *, for_input: bool, for_weight: bool
     ) -> Tensor | None:
         inputs, outputs = self._transforms(window, borders, grad)
+        planes = self._planes.take(POINTS, *inputs.planes, window.shape[1])
         for point, weight in enumerate(self.weight):
             layer = outputs.layer(grad, point)
             if for_weight:
                 self._accumulator()[point].baddbmm_(inputs.layer(window, point).mT, layer)
             if for_input:
-                planes = self._keep(point, inputs.fold(self._mix(layer, weight.mT)))
+                inputs.fold(self._mix(layer, weight.mT), planes[point])
         return inputs.join(planes) if for_input else None
 
     def weight_grad(self) -> Tensor:
@@ -69,9 +71,3 @@ class WinogradKernel:
 
     def _mix(self, layer: Tensor, weight: Tensor) -> Tensor:
         return torch.bmm(layer, weight, out=self._products.take(*layer.shape[:2], weight.shape[2]))
-
-    def _keep(self, point: int, planes: Tensor) -> Tensor:
-        """Put one point's planes beside those of the others, and return them all."""
-        stack = self._planes.take(POINTS, *planes.shape)
-        stack[point] = planes
-        return stack
