@@ -8,7 +8,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -169,8 +169,10 @@ class Execution:
         return block(x, **keywords)
 
     def _run_planned(self, coder: Coder, x: Tensor) -> Tensor:
-        plan = self._plan(coder, x.shape)
-        if self.max_memory is not None and _needs_grad(coder, x):
+        plan, needs_grad = self._plan(coder, x.shape), _needs_grad(coder, x)
+        if needs_grad and plan.ranks is not None:  # Beside the saved activations, there is room for larger boxes.
+            plan = replace(plan, shrink=plan.shrink // 2)
+        if self.max_memory is not None and needs_grad:
             warnings.warn("max_memory bounds inference only. Call the network under torch.no_grad().", stacklevel=2)
         elif self.max_memory is not None:
             plan = self._fit(coder, x.shape, self.max_memory)
