@@ -21,6 +21,7 @@ from torch import Tensor
 
 from monai_ext.ops.direct import padded_input
 from monai_ext.ops.geometry import ConvKind
+from monai_ext.ops.memory import Buffer
 from monai_ext.ops.sparse import SparseMatrix
 
 TILE = 4
@@ -88,11 +89,10 @@ def _output_matrix(dtype: torch.dtype) -> Tensor:
     return _evaluation(TILE).T.contiguous().to(dtype)
 
 
-def _untile(values: Tensor, tiles: int, out: Tensor | None = None) -> Tensor:
+def _untile(values: Tensor, tiles: int, out: Tensor) -> Tensor:
     """Aᵀ, from `[6, tiles, ...]` to `[tiles, 4, ...]`. Unlike a sparse product, it can write to a given place."""
     matrices = _output_matrix(values.dtype).expand(tiles, -1, -1)
-    place = None if out is None else out.view(tiles, TILE, -1)
-    return torch.bmm(matrices, values.view(POINTS, tiles, -1).transpose(0, 1), out=place)
+    return torch.bmm(matrices, values.view(POINTS, tiles, -1).transpose(0, 1), out=out.view(tiles, TILE, -1))
 
 
 class Transform:
@@ -124,7 +124,10 @@ class Transform:
         else:
             out.copy_((_step(*self._y, adjoint=True) @ rows).view_as(out))
 
-    def join(self, planes: Tensor) -> Tensor:
-        """The adjoint on X: from the six results of `fold`, stacked, to a box."""
-        box = _untile(planes, self.planes[0]) if self.axes[0].is_tiled else _step(*self._x, adjoint=True) @ planes
+    def join(self, planes: Tensor, room: Buffer) -> Tensor:
+        """The adjoint on X: from the six results of `fold`, stacked, to a box, which may lie in `room`."""
+        if self.axes[0].is_tiled:
+            box = _untile(planes, self.planes[0], room.take(TILE, *planes.shape[1:]))
+        else:
+            box = _step(*self._x, adjoint=True) @ planes
         return box.view(self.batch, *(axis.length for axis in self.axes), -1).movedim(-1, 1)

@@ -32,7 +32,7 @@ class WinogradKernel:
     def work_size(kind: ConvKind, weight: Sequence[int], window: Sequence[int], out: Sequence[int]) -> int:
         tiles = out[0] * math.prod(ceil_div(length, TILE) for length in out[2:])
         layer = sum(POINTS**axes * TILE ** (2 - axes) for axes in range(3))  # With the steps that lead to it.
-        result = POINTS * TILE**2 + TILE**3  # Before and after `join`.
+        result = POINTS * TILE**2 + TILE**3 - POINTS**2  # Before and after `join`, which reuses the products' room.
         return POINTS**3 * weight[0] * weight[1] + tiles * (layer * weight[1] + (layer + result) * weight[0])
 
     def forward(self, window: Tensor, borders: Borders, out: Tensor) -> None:
@@ -40,7 +40,7 @@ class WinogradKernel:
         planes = self._planes.take(POINTS, *outputs.planes, out.shape[1])
         for point, weight in enumerate(self.weight):
             outputs.fold(self._mix(inputs.layer(window, point), weight), planes[point])
-        torch.add(outputs.join(planes), self.bias.view(-1, 1, 1, 1), out=out)
+        torch.add(outputs.join(planes, self._products), self.bias.view(-1, 1, 1, 1), out=out)
 
     def backward(
         self, window: Tensor, borders: Borders, grad: Tensor, *, for_input: bool, for_weight: bool
@@ -53,7 +53,7 @@ class WinogradKernel:
                 self._accumulator()[point].baddbmm_(inputs.layer(window, point).mT, layer)
             if for_input:
                 inputs.fold(self._mix(layer, weight.mT), planes[point])
-        return inputs.join(planes) if for_input else None
+        return inputs.join(planes, self._products) if for_input else None
 
     def weight_grad(self) -> Tensor:
         grad = self._accumulator().view(POINTS**3, -1).T @ filter_matrix(self.dtype)

@@ -19,6 +19,8 @@ from monai_ext.parallel.stage import Operands, Stage
 # What the maths libraries and the heap keep for themselves, beyond the tensors counted here: bytes, and a factor.
 _ALLOWANCE = 16_000_000
 _MARGIN = 1.04
+# How many times a box's size a kernel's short-lived tensors take of the heap. Only parking hands that back.
+_HEAP_BOXES = 2
 # The system maps a file in pieces of up to 2 MiB, so a slab drags in that much at each end.
 _MAPPING_SLACK = 4 << 20
 
@@ -44,6 +46,7 @@ class Rehearsal(Runner):
         super().__init__(plan)
         self._steps: list[tuple[int, list[_Volume]]] = []  # The bytes needed in any case, and the activations.
         self._live = WeakIdKeyDictionary()  # For each activation, whether it can be parked.
+        self._largest_box = 0
 
     def peak(self, above: float = math.inf) -> int:
         """The memory needed if activations of more bytes than `above` are parked."""
@@ -70,6 +73,9 @@ class Rehearsal(Runner):
         fixed = kernel.work_size(stage.kind, operands.weight.shape, window, box) * dtype.itemsize
         fixed += math.prod(window) * wide(dtype).itemsize * (1 if plan.device.type == "cpu" else 2)
         fixed += self._size(box)
+        if plan.device.type == "cpu" and plan.scratch is None:  # The heap keeps the room of earlier, larger boxes.
+            self._largest_box = max(self._largest_box, math.prod(box) * dtype.itemsize)
+            fixed += _HEAP_BOXES * (self._largest_box - math.prod(box) * dtype.itemsize)
         if stage.groups:  # Every box's moments, and the temporaries that merge them.
             fixed += 6 * len(tiling) * math.prod(x.shape[:2]) * torch.float64.itemsize
         if shared:  # Halos on their way out and in.

@@ -13,7 +13,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from monai_ext.ops.memory import tensor_on
+from monai_ext.ops.memory import tensor_on, trim_heap
 from monai_ext.parallel.sizes import format_size
 
 
@@ -57,6 +57,7 @@ class Scratch:
 
     def release(self) -> None:
         """Hand the pages that were touched back to the system. Their contents stay in the files."""
+        trim_heap()  # What earlier boxes left there would count against the budget too.
         if hasattr(mmap, "MADV_DONTNEED"):
             for pages in self._maps:
                 pages.madvise(mmap.MADV_DONTNEED)
