@@ -32,6 +32,14 @@ def padded_input(kind: ConvKind, window: Tensor, borders: Borders) -> Tensor:
     return pad(window, borders)
 
 
+def pads_wrongly(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether a convolution's own padding is unsafe on so thin a volume.
+
+    With AVX-512, oneDNN in torch 2.13 returns garbage as the bfloat16 gradient of a weight if the depth is 2.
+    """
+    return device.type == "cpu" and dtype == torch.bfloat16 and len(size) == 3 and size[0] <= 2
+
+
 class DirectKernel:
     """Convolves the windows of one volume, one after another.
 
@@ -107,7 +115,8 @@ class DirectKernel:
             # A halo plane makes one output plane too many, which the caller crops.
             return x, (twos, ones, ones, True, [after for _, after in borders], 1)
         padding = zeros
-        if self.kind is ConvKind.SAME:  # Padding on both sides needs no copy.
+        # Padding on both sides needs no copy.
+        if self.kind is ConvKind.SAME and not pads_wrongly(x.shape[2:], x.dtype, x.device):
             padding = [min(border) for border in borders]
             borders = tuple((0, 0) if min(border) else border for border in borders)
         stride = twos if self.kind is ConvKind.DOWN else ones

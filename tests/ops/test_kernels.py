@@ -77,3 +77,14 @@ def test_rounded_matrix_products_never_reach_a_convolution(flags, expected, monk
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     torch.set_float32_matmul_precision("medium")
     assert choose_kernel(ConvKind.SAME, 64, (1, 64, 32, 32, 32), torch.float32, torch.device("cpu")) is expected
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_bfloat16_weight_gradient_of_a_thin_volume(depth):
+    torch.manual_seed(0)
+    x, grad = torch.randn(2, 2, 32, depth, 9, 9).bfloat16()
+    weight = torch.randn(32, 32, 3, 3, 3, dtype=torch.float64, requires_grad=True)
+    F.conv3d(x.double(), weight, padding=1).backward(grad.double())
+    kernel = DirectKernel(ConvKind.SAME, weight.detach(), torch.zeros(32), torch.bfloat16)
+    kernel.backward(x, ((1, 1),) * 3, grad, for_input=False, for_weight=True)
+    assert_equal(kernel.weight_grad(), weight.grad, 1e-2)
