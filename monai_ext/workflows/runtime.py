@@ -17,6 +17,7 @@ from monai_ext.networks.arguments import flag, integer
 from monai_ext.networks.blocks import MaisiResBlock
 from monai_ext.ops.kernels import cpu_flags
 from monai_ext.parallel import init_layout
+from monai_ext.parallel.ranks import all_gather
 from monai_ext.parallel.sizes import format_size, parse_size
 from monai_ext.workflows.compilation import Compiler
 from monai_ext.workflows.free_memory import free_memory
@@ -104,7 +105,7 @@ class Runtime:
     def _budget(self, vae: AutoencoderKlMaisi, step: Literal["encode", "decode"], x: Tensor) -> Iterator[None]:
         before = vae.max_memory
         budget = self.max_memory or before
-        if budget is None and (free := self.layout.from_leader(free_memory(self.device))) is not None:
+        if budget is None and (free := self._least_free_memory()) is not None:
             allowed = int(free * _SHARE_OF_FREE_MEMORY)
             if (estimate := vae.estimate_memory(x.shape, step)).peak > allowed:
                 budget = max(allowed, estimate.minimum)
@@ -114,6 +115,14 @@ class Runtime:
             yield
         finally:
             vae.max_memory = before
+
+    def _least_free_memory(self) -> int | None:
+        """Of the ranks that share a volume. They must all choose one budget, and it must suit each."""
+        free = free_memory(self.device)
+        if self.layout.group is None:
+            return free
+        known = all_gather(torch.tensor([-1 if free is None else free], device=self.device), self.layout.group)
+        return min((size for size in known.flatten().tolist() if size >= 0), default=None)
 
     @contextmanager
     def _progress(self, coder: torch.nn.Module, step: str) -> Iterator[None]:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from monai_ext.parallel import RankError, init_layout
+from monai_ext.workflows import runtime
 from tests.ranks import World, device
 from tests.reference import (
     ATTENTION,
@@ -284,6 +285,21 @@ def test_layout(worlds):
         (["b", "d"], 2, leaders, "On rank 3: unreadable"),
         (["b", "d"], 2, leaders, "unreadable"),
     ]
+
+
+def encodes_with_free_memory(*free):
+    runner, x, budgets = runtime.Runtime(num_splits=2, device=device()), volume(1, 1, 64, 32, 32), []
+    network = runner.place(build())
+    network.encoder.blocks[1].register_forward_hook(lambda *_: budgets.append(network.max_memory))
+    with mock.patch.object(runtime, "free_memory", return_value=free[dist.get_rank()]), torch.no_grad():
+        assert_equal(runner.encode(network, x), build().encode(x))
+    return budgets[0] is not None
+
+
+@slow
+@pytest.mark.parametrize(("free", "streams"), [((10**11, 10**6), True), ((None, 10**6), True), ((10**11, None), False)])
+def test_the_fullest_rank_decides_whether_to_stream(worlds, free, streams):
+    assert worlds[2].run(encodes_with_free_memory, *free) == [streams] * 2
 
 
 @pytest.mark.parametrize(("splits", "ranks", "message"), [(4, 3, "must divide"), (2, 4, "Raise num_splits")])
