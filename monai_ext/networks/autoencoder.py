@@ -207,12 +207,16 @@ class AutoencoderKlMaisi(PretrainedMixin, AutoencoderKL):
         if step != "reconstruct":
             return self._execution.estimate(self.encoder if step == "encode" else self.decoder, shape)
         encode = self.estimate_memory(shape, "encode")
-        latent = [shape[0], self.latent_channels, *(length // self.downsampling for length in shape[2:])]
-        return MemoryEstimate(*map(max, astuple(encode), astuple(self.estimate_memory(latent, "decode"))))
+        decode = self.estimate_memory(self._latent_shape(shape), "decode")
+        return MemoryEstimate(*map(max, astuple(encode), astuple(decode)))
+
+    def _latent_shape(self, shape: Sequence[int]) -> list[int]:
+        return [shape[0], self.latent_channels, *(length // self.downsampling for length in shape[2:])]
 
     def _check_round_trip(self, x: Tensor) -> None:
-        """Refuse a budget that the decoder would refuse, before the encoder has done its work."""
+        """Refuse a budget or a disk that the decoder would refuse, before the encoder has done its work."""
         if self.max_memory is not None and not torch.is_grad_enabled() and not torch.compiler.is_compiling():
             shape = self._execution.admit(self.encoder, x).shape
             if (minimum := self.estimate_memory(shape).minimum) > self.max_memory:
                 raise too_small(self.max_memory, shape, minimum)
+            self._execution.fit(self.decoder, self._latent_shape(shape), self.max_memory)

@@ -180,7 +180,7 @@ class Execution:
         if self.max_memory is not None and needs_grad:
             warnings.warn("max_memory bounds inference only. Call the network under torch.no_grad().", stacklevel=2)
         elif self.max_memory is not None:
-            plan = self._fit(coder, x.shape, self.max_memory)
+            plan = self.fit(coder, x.shape, self.max_memory)
         if self.print_info:
             logger.info(f"{type(coder).__name__} on {tuple(x.shape)}: {plan}")
         if plan.ranks is None:
@@ -211,7 +211,8 @@ class Execution:
         latent = _latent_voxels(coder, shape) * coder.latent_channels * max(plan.dtype.itemsize, 4)
         return options(plan, rehearse, _LATENT_COPIES * latent, self.scratch_dir)
 
-    def _fit(self, coder: Coder, shape: Sequence[int], limit: int) -> Plan:
+    def fit(self, coder: Coder, shape: Sequence[int], limit: int) -> Plan:
+        """The fastest plan within `limit`, if there is one and the disk has room for it."""
         chosen = next((option for option in self._options(coder, shape) if option.peak <= limit), None)
         if chosen is None:
             raise too_small(limit, shape, self.estimate(coder, shape).minimum)

@@ -60,6 +60,16 @@ def test_scratch_space_is_checked_first(tmp_path, monkeypatch, no_work):
         tight(scratch_dir=tmp_path).encode(volume(*SHAPE))
 
 
+def test_a_round_trip_checks_the_decoders_scratch_space_first(tmp_path, monkeypatch, no_work):
+    network = build(scratch_dir=tmp_path, num_channels=(16, 64, 64))
+    network.max_memory = network.estimate_memory(SHAPE).minimum
+    usage = shutil.disk_usage(tmp_path)._replace(free=network.estimate_memory(SHAPE).scratch - 1)
+    assert network.estimate_memory(SHAPE, "encode").scratch <= usage.free
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(OSError, match="scratch space"):
+        network.reconstruct(volume(*SHAPE))
+
+
 @linux
 def test_scratch_files_never_have_a_name_and_are_gone_afterwards(tmp_path):
     def mapped():
