@@ -67,7 +67,7 @@ def _axis_matrix(axis: Axis) -> Tensor:
     return F.hardshrink(torch.einsum("pr,ltr->ptl", matrix, tiles), 1e-12)  # The inverse's zeros aren't exact.
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)  # About 40 MB when it is full. One size of volume takes about 10 MB.
 def _step(
     axis: Axis, batch: tuple[int, int, int], dtype: torch.dtype, adjoint: bool = False, point: int | None = None
 ) -> SparseMatrix:

@@ -31,9 +31,9 @@ class WinogradKernel:
     @staticmethod
     def work_size(kind: ConvKind, weight: Sequence[int], window: Sequence[int], out: Sequence[int]) -> int:
         tiles = out[0] * math.prod(ceil_div(length, TILE) for length in out[2:])
-        layer = sum(POINTS**axes * TILE ** (2 - axes) for axes in range(3))  # With the steps that lead to it.
-        result = POINTS * TILE**2 + TILE**3 - POINTS**2  # Before and after `join`, which reuses the products' room.
-        return POINTS**3 * weight[0] * weight[1] + tiles * (layer * weight[1] + (layer + result) * weight[0])
+        planes, rows, layer, box = TILE**2, POINTS * TILE, POINTS**2, TILE**3  # Values of one tile and one channel.
+        inward, outward = planes + rows + layer, box + rows + planes + POINTS * planes
+        return POINTS**3 * weight[0] * weight[1] + tiles * (inward * weight[1] + outward * weight[0])
 
     def forward(self, window: Tensor, borders: Borders, out: Tensor) -> None:
         inputs, outputs = self._transforms(window, borders, out)

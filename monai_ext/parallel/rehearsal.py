@@ -16,10 +16,10 @@ from monai_ext.parallel.plan import Plan
 from monai_ext.parallel.runner import Runner
 from monai_ext.parallel.stage import Operands, Stage
 
-# What the maths libraries and the heap keep for themselves, beyond the tensors counted here: bytes, and a factor.
+# What the maths libraries, the heap and Winograd's tables take beyond the tensors counted here: bytes, and a factor.
 _ALLOWANCE = 16_000_000
 _MARGIN = 1.04
-# How many times a box's size a kernel's short-lived tensors take of the heap. Only parking hands that back.
+# A kernel's temporaries leave about this many boxes' worth of memory in the heap. Only parking hands that back.
 _HEAP_BOXES = 2
 # The system maps a file in pieces of up to 2 MiB, so a slab drags in that much at each end.
 _MAPPING_SLACK = 4 << 20
