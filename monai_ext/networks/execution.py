@@ -21,7 +21,6 @@ from monai_ext.networks.arguments import check_shape, check_type, flag, integer
 from monai_ext.networks.blocks import MaisiAttentionBlock, MaisiResBlock
 from monai_ext.networks.coders import Coder
 from monai_ext.networks.customised import find_hooked, find_replaced
-from monai_ext.ops.direct import pads_wrongly
 from monai_ext.ops.geometry import ceil_div
 from monai_ext.parallel.agreement import check_settings, check_values, failing_together
 from monai_ext.parallel.budget import MemoryEstimate, Option, options, too_small
@@ -153,12 +152,8 @@ class Execution:
             return False
         if not weight.is_cpu:
             return _latent_voxels(coder, shape) * coder.growth < _GPU_PLAIN_ELEMENTS
-        if torch.compiler.is_compiling():  # A graph that chose by size would be compiled again for other sizes.
-            return False
-        latent = [length // coder.grain for length in shape[2:]]
-        if torch.is_grad_enabled() and pads_wrongly(latent, _precision(weight), weight.device):
-            return False
-        return _latent_voxels(coder, shape) * coder.growth < _CPU_PLAIN_ELEMENTS
+        # A compiled graph that chose by size would be compiled again for other sizes.
+        return not torch.compiler.is_compiling() and _latent_voxels(coder, shape) * coder.growth < _CPU_PLAIN_ELEMENTS
 
     def _is_customised(self, coder: Coder) -> bool:
         name = find_replaced(coder.blocks) or find_hooked(coder.blocks)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from monai.networks.blocks import Convolution
 from torch import Tensor, nn
 
-from monai_ext.ops.direct import upsample
+from monai_ext.ops.direct import pad, pads_wrongly, upsample
 from monai_ext.ops.geometry import ConvKind
 from monai_ext.ops.norm import wide
 from monai_ext.parallel.runner import Runner
@@ -74,6 +74,8 @@ class MaisiConvolution(nn.Module):
             x = F.pad(x, (0, 1) * (x.ndim - 2))
         elif self.kind is ConvKind.UP:
             x = upsample(x)
+        if self.kind in (ConvKind.SAME, ConvKind.UP) and torch.is_grad_enabled() and pads_wrongly(x):
+            return self.conv(pad(x, [(0, 1), (0, 0), (0, 0)]))[:, :, :-1]
         return self.conv(x)
 
     def add_to(self, h: Tensor, x: Tensor, runner: Runner | None) -> Tensor:

@@ -32,12 +32,15 @@ def padded_input(kind: ConvKind, window: Tensor, borders: Borders) -> Tensor:
     return pad(window, borders)
 
 
-def pads_wrongly(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether a convolution's own padding is unsafe on so thin a volume.
+def pads_wrongly(x: Tensor) -> bool:
+    """Whether a convolution of stride 1 can't be trusted to pad `x` itself.
 
-    With AVX-512, oneDNN in torch 2.13 returns garbage as the bfloat16 gradient of a weight if the depth is 2.
+    With AVX-512, oneDNN in torch 2.13 then returns garbage as the weight's gradient in bfloat16, if the depth is 2.
     """
-    return device.type == "cpu" and dtype == torch.bfloat16 and len(size) == 3 and size[0] <= 2
+    if not x.is_cpu or x.ndim != 5:
+        return False
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+    return dtype == torch.bfloat16 and x.shape[2] == 2
 
 
 class DirectKernel:
@@ -115,8 +118,7 @@ class DirectKernel:
             # A halo plane makes one output plane too many, which the caller crops.
             return x, (twos, ones, ones, True, [after for _, after in borders], 1)
         padding = zeros
-        # Padding on both sides needs no copy.
-        if self.kind is ConvKind.SAME and not pads_wrongly(x.shape[2:], x.dtype, x.device):
+        if self.kind is ConvKind.SAME and not pads_wrongly(x):  # Padding on both sides needs no copy.
             padding = [min(border) for border in borders]
             borders = tuple((0, 0) if min(border) else border for border in borders)
         stride = twos if self.kind is ConvKind.DOWN else ones

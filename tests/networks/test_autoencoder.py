@@ -14,6 +14,8 @@ from monai.networks.schedulers import DDPMScheduler
 from torch.nn.utils import parametrizations, prune
 
 from monai_ext.networks import AutoencoderKlMaisi
+from monai_ext.networks.layers import MaisiConvolution
+from monai_ext.ops.geometry import ConvKind
 from tests.reference import (
     ATTENTION,
     IMAGE,
@@ -78,6 +80,18 @@ def test_changing_the_target_is_the_whole_migration(config, extra):
     network, x = parser.get_parsed_content("autoencoder_def"), volume(1, config["in_channels"], 8, 20, 8)
     with torch.no_grad():
         assert_equal(infer(network, x), infer(monai_twin(network), x))
+
+
+@pytest.mark.parametrize("kind", [ConvKind.SAME, ConvKind.UP])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_bfloat16_gradients_of_a_thin_volume(kind, depth):
+    torch.manual_seed(0)
+    layer, x = MaisiConvolution(3, 32, 32, kind), torch.randn(2, 32, depth, 9, 9)
+    expected = layer(x)
+    with torch.autocast("cpu", torch.bfloat16):
+        actual = layer(x)
+    grads = [torch.autograd.grad(out.square().sum(), layer.layer.weight)[0] for out in (actual, expected)]
+    assert_equal([actual, grads[0]], [expected, grads[1]], 2e-2)
 
 
 @both_roads
