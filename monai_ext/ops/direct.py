@@ -62,7 +62,7 @@ class DirectKernel:
         self._onednn = (
             weight.is_cpu
             and weight.ndim == 5
-            and kind not in (ConvKind.POINT, ConvKind.TRANSPOSED)
+            and kind is not ConvKind.TRANSPOSED
             and dtype != torch.float64
             and torch.backends.mkldnn.is_available()
             and bool(torch.backends.mkldnn.enabled)
@@ -95,7 +95,8 @@ class DirectKernel:
         grad = grad.to(x.dtype)
         if self.kind is ConvKind.TRANSPOSED:
             grad = pad(grad, [(0, 1 - after) for _, after in borders])
-        source = x.detach().to_mkldnn() if self._onednn and x.shape[1] > 1 else x  # It is slow on one channel.
+        converts = self._onednn and x.shape[1] > 1 and self.kind is not ConvKind.POINT  # Otherwise it doesn't pay.
+        source = x.detach().to_mkldnn() if converts else x
         grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
             grad, source, self.weight, None, *settings, (for_input, for_weight, False)
         )
