@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.nn.functional import l1_loss
 
-from benchmarks.harness import Row, measure
+from benchmarks.harness import Row, measure_in_turns
 from benchmarks.work import MAISI, compare
 from monai_ext.data import LatentDataset, OnTheFlyDataset
 from monai_ext.data.nifti import write_nifti
@@ -23,7 +23,7 @@ from monai_ext.workflows.diffusion_model import DiffusionModel
 
 
 def run(device: str) -> Iterator[Row]:
-    ours, peer = (measure(_step_on_noise, device, checkpointed) for checkpointed in (True, False))
+    ours, peer = measure_in_turns(*(partial(_step_on_noise, device, on) for on in (True, False)), rounds=3)
     work = "denoiser step 4×64×64×32, checkpointed beside plain"
     yield Row(work, "time", ours.seconds, peer.seconds, "s", at_most=1.35)
     yield Row(work, "peak", ours.peak / 1e6, peer.peak / 1e6, "MB", at_most=0.5)
@@ -35,7 +35,7 @@ def run(device: str) -> Iterator[Row]:
         AutoencoderKlMaisi(**MAISI).save_pretrained(folder / "autoencoder")
         runtime = Runtime(device=device)
         encode(folder / "scan.nii.gz", folder / "autoencoder", folder / "cache", modality="ct", runtime=runtime)
-        ours, peer = (measure(_step_on_scan, device, folder, cached) for cached in (True, False))
+        ours, peer = measure_in_turns(*(partial(_step_on_scan, device, folder, cached) for cached in (True, False)))
     yield from compare("step on a 128³ scan, from the cache beside encoding on the fly", ours, peer)
 
 
