@@ -45,7 +45,8 @@ def _encode(folder: Path, scans: list[Path], device: str, cache: str = "cache", 
 
 def _overlap(folder: Path, device: str) -> Iterator[Row]:
     scans = _scans(folder, 8, (256, 256, 128))
-    ours, peer = measure_in_turns(*(partial(_in_calls, folder, scans, device, calls) for calls in (1, 8)), rounds=3)
+    setups = (partial(_in_calls, folder, scans, device, calls) for calls in (1, len(scans)))
+    ours, peer = measure_in_turns(*setups, rounds=3)
     yield Row("encode 8 scans, beside one call for each", "time", ours.seconds, peer.seconds, "s", at_most=0.8)
 
 

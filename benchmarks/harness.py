@@ -120,6 +120,6 @@ def _take_turns_together(team: list[ProcessPoolExecutor]) -> Figures:
     return Figures(max(f.seconds for f in figures), max(f.peak for f in figures))
 
 
-def measure(setup: Callable[..., Work], *args: Any, rounds: int = 1) -> Figures:
+def measure(setup: Callable[..., Work], *args: Any) -> Figures:
     """In a fresh process, let `setup(*args)` build and warm up, then measure the function that it returns."""
-    return measure_in_turns(partial(setup, *args), rounds=rounds)[0]
+    return measure_in_turns(partial(setup, *args))[0]

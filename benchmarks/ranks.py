@@ -40,8 +40,10 @@ def team(device: str, step: str, ranks: int, folder: str) -> list[Setup]:
 
 
 def run(device: str) -> Iterator[Row]:
+    if device != "cpu" and torch.cuda.device_count() < 2:
+        return
     with tempfile.TemporaryDirectory() as folder:
-        for step in ("reconstruct", "train") if device == "cpu" or torch.cuda.device_count() >= 2 else ():
+        for step in ("reconstruct", "train"):
             whole, half = measure_in_turns(team(device, step, 1, folder), team(device, step, 2, folder), rounds=5)
             work = f"{step} 128×64×64 on"
             yield Row(f"{work} 2 ranks", "time", half.seconds, whole.seconds, "s", at_most=0.6)
