@@ -15,8 +15,8 @@ from monai.transforms import LoadImage
 
 from benchmarks.harness import Row, Work, measure, measure_here, measure_in_turns
 from monai_ext.data import LatentCache, LatentDataset, Preprocessing
-from monai_ext.data.cache import WritableCache
-from monai_ext.data.nifti import write_nifti
+from monai_ext.data.cache.store import WritableCache
+from monai_ext.data.io.nifti import write_nifti
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.workflows import Runtime, encode, export_cache
 

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.harness import Row
 from benchmarks.work import BASELINE, OURS, compare, side_by_side
-from monai_ext.ops.kernels import cpu_flags
+from monai_ext.utils.hardware import cpu_flags
 
 
 def run(device: str) -> Iterator[Row]:

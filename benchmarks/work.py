@@ -11,7 +11,7 @@ from monai.apps.generation.maisi.networks.autoencoderkl_maisi import Autoencoder
 
 from benchmarks.harness import Figures, Row, Work, measure_in_turns
 from monai_ext.networks import AutoencoderKlMaisi
-from monai_ext.networks.architecture import IMAGE_CONFIG
+from monai_ext.networks.weights.infer_config import IMAGE_CONFIG
 
 MAISI: dict[str, Any] = IMAGE_CONFIG | {"dim_split": 1}
 OURS: dict[str, Any] = {"network": AutoencoderKlMaisi}

@@ -8,12 +8,13 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "monai_ext"
 MAY_IMPORT = {
-    "files": set(),
-    "ops": set(),
-    "parallel": {"ops"},
-    "networks": {"parallel", "ops", "files"},
-    "data": {"files"},
-    "workflows": {"networks", "data", "parallel", "ops", "files"},
+    "utils": set(),
+    "ops": {"utils"},
+    "parallel": {"ops", "utils"},
+    "networks": {"execution", "parallel", "ops", "utils", "data"},
+    "data": {"utils"},
+    "training": {"workflows", "networks", "data", "parallel", "utils"},
+    "workflows": {"training", "networks", "data", "execution", "parallel", "ops", "utils"},
     "cli": {"workflows"},
     "__main__": {"cli"},
     "__init__": set(),

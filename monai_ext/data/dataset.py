@@ -16,14 +16,14 @@ import torch
 from monai.data import Dataset
 from monai.transforms import apply_transform
 
-from monai_ext.data.cache import LatentCache
-from monai_ext.data.datalist import section_name
-from monai_ext.data.discovery import Inputs, find_scans
-from monai_ext.data.entry import Moments, scale_factor_of
+from monai_ext.data.cache.entry import Moments, scale_factor_of
+from monai_ext.data.cache.store import LatentCache
 from monai_ext.data.errors import CacheError, ScanError
-from monai_ext.data.geometry import Geometry
-from monai_ext.data.preprocessing import Preprocessing, flip_view, parse_flips
+from monai_ext.data.io.datalist import section_name
+from monai_ext.data.io.discovery import Inputs, find_scans
 from monai_ext.data.scan import Scan, common_root
+from monai_ext.data.transforms.geometry import Geometry
+from monai_ext.data.transforms.preprocessing import Preprocessing, flip_view, parse_flips
 
 __all__ = ["LatentDataset", "OnTheFlyDataset"]
 

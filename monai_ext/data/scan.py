@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_ext.data.errors import ScanError
-from monai_ext.data.files import split_suffix
+from monai_ext.data.io.files import split_suffix
 from monai_ext.data.modality import parse_modality
 
 __all__ = ["Scan", "common_root"]

@@ -8,18 +8,7 @@ from typing import Any
 
 import torch
 
-
-def integer(name: str, value: Any, minimum: int | None = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or (minimum is not None and int(value) < minimum):
-        bound = "" if minimum is None else f" of at least {minimum}"
-        raise ValueError(f"{name} is {value!r}, but it must be an integer{bound}.")
-    return int(value)
-
-
-def flag(name: str, value: Any) -> bool:
-    if value not in (True, False):  # The text "false" would count as true.
-        raise ValueError(f"{name} is {value!r}, but it must be True or False.")
-    return bool(value)
+from monai_ext.utils.arguments import flag, integer
 
 
 def _per_level(name: str, values: Any, levels: int | None) -> list:

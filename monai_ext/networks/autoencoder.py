@@ -13,12 +13,13 @@ from monai.data import MetaTensor
 from monai.networks.nets import AutoencoderKL
 from torch import Tensor
 
-from monai_ext.networks.arguments import checked_architecture, flag
+from monai_ext.networks.arguments import checked_architecture
 from monai_ext.networks.blocks import Parts
 from monai_ext.networks.coders import Level, MaisiDecoder, MaisiEncoder
 from monai_ext.networks.execution import Execution
-from monai_ext.networks.pretrained import PretrainedMixin
+from monai_ext.networks.weights.pretrained import PretrainedMixin
 from monai_ext.parallel.budget import MemoryEstimate, too_small
+from monai_ext.utils.arguments import flag
 
 __all__ = ["AutoencoderKlMaisi"]
 

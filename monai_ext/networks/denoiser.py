@@ -13,8 +13,8 @@ from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import Diff
 from monai.networks.schedulers import DDPMScheduler, RFlowScheduler
 from torch import nn
 
-from monai_ext.networks.arguments import flag
-from monai_ext.networks.weights import StateDict, plain_key
+from monai_ext.networks.weights.state_dicts import StateDict, plain_key
+from monai_ext.utils.arguments import flag
 
 __all__: list[str] = []
 

@@ -17,7 +17,7 @@ from monai.data import MetaTensor
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from monai_ext.networks.arguments import check_shape, check_type, flag, integer
+from monai_ext.networks.arguments import check_shape, check_type
 from monai_ext.networks.blocks import MaisiAttentionBlock, MaisiResBlock
 from monai_ext.networks.coders import Coder
 from monai_ext.networks.customised import find_hooked, find_replaced
@@ -28,7 +28,8 @@ from monai_ext.parallel.compiled import CompiledRunner
 from monai_ext.parallel.plan import Plan
 from monai_ext.parallel.ranks import Ranks, broadcast_, deal
 from monai_ext.parallel.runner import Runner
-from monai_ext.parallel.sizes import parse_size
+from monai_ext.utils.arguments import flag, integer
+from monai_ext.utils.sizes import parse_size
 
 logger = logging.getLogger(__name__)
 

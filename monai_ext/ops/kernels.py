@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache
-from pathlib import Path
 
 import torch
 
@@ -14,6 +12,7 @@ from monai_ext.ops.geometry import ConvKind
 from monai_ext.ops.narrow import NarrowKernel
 from monai_ext.ops.norm import wide
 from monai_ext.ops.winograd import WinogradKernel
+from monai_ext.utils.hardware import cpu_flags
 
 Kernel = DirectKernel | WinogradKernel
 
@@ -23,16 +22,6 @@ _WINOGRAD_PAIRS = 32**2
 _NARROW_CHANNELS = 4
 # The instruction sets with which PyTorch rounds the factors of a float32 matrix product, if a setting lets it.
 _ROUNDING = {"medium": {"amx_bf16", "bf16"}, "bf16": {"amx_bf16", "bf16"}, "tf32": {"amx_fp16"}}
-
-
-@cache
-def cpu_flags() -> frozenset[str] | None:
-    """The instruction sets of this processor, or None where the system doesn't list them."""
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        return None
-    return frozenset(flag for line in lines if line.startswith(("flags", "Features")) for flag in line.split())
 
 
 def arithmetic(dtype: torch.dtype, device: torch.device) -> torch.dtype:

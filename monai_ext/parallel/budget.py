@@ -10,7 +10,7 @@ from typing import NamedTuple
 from monai_ext.parallel.plan import Plan
 from monai_ext.parallel.rehearsal import Rehearsal
 from monai_ext.parallel.scratch import Scratch
-from monai_ext.parallel.sizes import format_size
+from monai_ext.utils.sizes import format_size
 
 _SHRINKS = (1, 2, 4, 8, 16, 32, 64)
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from monai_ext.ops.memory import tensor_on, trim_heap
-from monai_ext.parallel.sizes import format_size
+from monai_ext.utils.sizes import format_size
 
 
 class Scratch:

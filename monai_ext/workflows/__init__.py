@@ -1,5 +1,7 @@
 """What the commands and the bundle configs call."""
 
+from monai_ext.training.autoencoder import AutoencoderLosses
+from monai_ext.training.loop import TrainingLoop
 from monai_ext.workflows.autoencoder_training import train
 from monai_ext.workflows.config import check_keys, copy_bundle, run_job
 from monai_ext.workflows.decoding import decode, reconstruct
@@ -11,8 +13,6 @@ from monai_ext.workflows.report import FailedInputsError, Report
 from monai_ext.workflows.runtime import Runtime
 from monai_ext.workflows.sampling import sample
 from monai_ext.workflows.single_output import reconstructor
-from monai_ext.workflows.training.autoencoder import AutoencoderLosses
-from monai_ext.workflows.training.loop import TrainingLoop
 from monai_ext.workflows.upkeep import describe_cache, prune_cache, verify_cache
 
 __all__ = [

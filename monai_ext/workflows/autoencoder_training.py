@@ -10,19 +10,18 @@ from pathlib import Path
 
 import torch
 
-from monai_ext.data.discovery import Inputs
-from monai_ext.data.preprocessing import Preprocessing
+from monai_ext.data.io.discovery import Inputs
+from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.networks import AutoencoderKlMaisi
-from monai_ext.networks.architecture import IMAGE_CONFIG
-from monai_ext.networks.arguments import flag, integer
-from monai_ext.workflows.arguments import per_axis
+from monai_ext.networks.weights.infer_config import IMAGE_CONFIG
+from monai_ext.training.autoencoder import AutoencoderLosses, AutoencoderRecipe, build
+from monai_ext.training.initialization import quick_start_autoencoder
+from monai_ext.training.loop import TrainingLoop, fit
+from monai_ext.training.patches import CentralPatches, RandomPatches
+from monai_ext.utils.arguments import flag, integer, per_axis
 from monai_ext.workflows.pipeline import on_main
 from monai_ext.workflows.preflight import list_scans
 from monai_ext.workflows.runtime import Runtime
-from monai_ext.workflows.training.autoencoder import AutoencoderLosses, AutoencoderRecipe, build
-from monai_ext.workflows.training.initialization import quick_start_autoencoder
-from monai_ext.workflows.training.loop import TrainingLoop, fit
-from monai_ext.workflows.training.patches import CentralPatches, RandomPatches
 
 __all__ = ["train"]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from monai_ext.data.preprocessing import Preprocessing
+from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.workflows.config import copy_bundle
 from monai_ext.workflows.decoding import decode, reconstruct
 from monai_ext.workflows.demo import demo

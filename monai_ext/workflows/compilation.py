@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from monai_ext import __version__
-from monai_ext.ops.kernels import cpu_flags
+from monai_ext.utils.hardware import cpu_flags
 
 logger = logging.getLogger(__name__)
 

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import torch
 
-from monai_ext.data.cache import LatentCache, survey
-from monai_ext.data.discovery import Inputs
-from monai_ext.data.entry import Entry
+from monai_ext.data.cache.entry import Entry
+from monai_ext.data.cache.store import LatentCache, survey
 from monai_ext.data.errors import CacheError
-from monai_ext.data.files import Content
-from monai_ext.data.geometry import Geometry
-from monai_ext.data.preprocessing import Preprocessing
+from monai_ext.data.io.discovery import Inputs
+from monai_ext.data.io.files import Content
 from monai_ext.data.scan import Scan, common_root
-from monai_ext.networks.weights import weights_id
+from monai_ext.data.transforms.geometry import Geometry
+from monai_ext.data.transforms.preprocessing import Preprocessing
+from monai_ext.networks.weights.state_dicts import weights_id
 from monai_ext.workflows.pipeline import Job, on_main, run_jobs
 from monai_ext.workflows.preflight import check_budget, image_shapes, list_scans, load_autoencoder, output_paths
 from monai_ext.workflows.report import Report

@@ -16,11 +16,12 @@ import torch
 from monai.bundle import ConfigParser
 
 from monai_ext.data import LatentCache, Preprocessing
-from monai_ext.data.discovery import find_scans
-from monai_ext.data.entry import Entry
-from monai_ext.data.intensity import scale_intensity
-from monai_ext.data.reading import open_volume
+from monai_ext.data.cache.entry import Entry
+from monai_ext.data.io.discovery import find_scans
+from monai_ext.data.io.reading import open_volume
 from monai_ext.data.scan import Scan
+from monai_ext.data.transforms.intensity import scale_intensity
+from monai_ext.training.loop import TrainingLoop
 from monai_ext.workflows.autoencoder_training import train
 from monai_ext.workflows.config import BUNDLE
 from monai_ext.workflows.decoding import decode
@@ -29,7 +30,6 @@ from monai_ext.workflows.encoding import encode
 from monai_ext.workflows.pictures import draw, image_planes, latent_planes, save_picture
 from monai_ext.workflows.runtime import Runtime
 from monai_ext.workflows.sampling import sample
-from monai_ext.workflows.training.loop import TrainingLoop
 
 __all__: list[str] = []
 

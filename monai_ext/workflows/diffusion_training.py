@@ -14,19 +14,19 @@ import torch
 from torch.nn.functional import l1_loss
 
 from monai_ext.data import LatentCache, LatentDataset, OnTheFlyDataset, Preprocessing
-from monai_ext.data.discovery import Inputs
+from monai_ext.data.io.discovery import Inputs
 from monai_ext.data.scan import Scan
 from monai_ext.networks import enable_gradient_checkpointing
-from monai_ext.networks.arguments import flag
 from monai_ext.networks.denoiser import MAISI_DENOISER, define, define_scheduler
-from monai_ext.networks.weights import weights_id
-from monai_ext.workflows.diffusion_model import DiffusionModel
+from monai_ext.networks.diffusion_model import DiffusionModel
+from monai_ext.networks.weights.state_dicts import weights_id
+from monai_ext.training.checkpoints import checkpoint_path
+from monai_ext.training.diffusion import DiffusionRecipe
+from monai_ext.training.initialization import quick_start_denoiser
+from monai_ext.training.loop import TrainingLoop, fit
+from monai_ext.utils.arguments import flag
 from monai_ext.workflows.preflight import list_scans, load_autoencoder
 from monai_ext.workflows.runtime import Runtime
-from monai_ext.workflows.training.checkpoints import checkpoint_path
-from monai_ext.workflows.training.diffusion import DiffusionRecipe
-from monai_ext.workflows.training.initialization import quick_start_denoiser
-from monai_ext.workflows.training.loop import TrainingLoop, fit
 
 __all__ = ["train_diffusion"]
 

@@ -9,15 +9,15 @@ from functools import partial
 
 import torch
 
-from monai_ext.data.cache import WritableCache
-from monai_ext.data.discovery import Inputs
-from monai_ext.data.entry import Settings
-from monai_ext.data.moves import follow_moves
-from monai_ext.data.preprocessing import Preprocessing, flip_view, parse_flips
-from monai_ext.data.refresh import Refresh
+from monai_ext.data.cache.entry import Settings
+from monai_ext.data.cache.moves import follow_moves
+from monai_ext.data.cache.refresh import Refresh
+from monai_ext.data.cache.store import WritableCache
+from monai_ext.data.io.discovery import Inputs
 from monai_ext.data.scan import Scan
-from monai_ext.networks.arguments import flag
-from monai_ext.networks.weights import weights_id
+from monai_ext.data.transforms.preprocessing import Preprocessing, flip_view, parse_flips
+from monai_ext.networks.weights.state_dicts import weights_id
+from monai_ext.utils.arguments import flag
 from monai_ext.workflows.pipeline import Job, on_main, run_jobs
 from monai_ext.workflows.preflight import check_budget, image_shapes, list_scans, load_autoencoder
 from monai_ext.workflows.report import Report

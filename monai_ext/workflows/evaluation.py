@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch.nn.functional import interpolate
 
-from monai_ext.data.datalist import section_name
-from monai_ext.data.discovery import Inputs
-from monai_ext.data.geometry import Geometry
+from monai_ext.data.io.datalist import section_name
+from monai_ext.data.io.discovery import Inputs
 from monai_ext.data.modality import is_ct
-from monai_ext.data.preprocessing import Preprocessing
 from monai_ext.data.scan import Scan
-from monai_ext.files import atomic_path
+from monai_ext.data.transforms.geometry import Geometry
+from monai_ext.data.transforms.preprocessing import Preprocessing
+from monai_ext.utils.files import atomic_path
 from monai_ext.workflows.metrics import compare
 from monai_ext.workflows.pictures import draw, error_planes, image_planes, save_picture
 from monai_ext.workflows.pipeline import Job, on_main, run_jobs

@@ -11,17 +11,17 @@ from pathlib import Path
 import torch
 from tqdm.auto import tqdm
 
-from monai_ext.data import nvidia
-from monai_ext.data.cache import LatentCache, survey
-from monai_ext.data.discovery import Inputs, find_scans
-from monai_ext.data.entry import Settings
+from monai_ext.data.cache import nvidia
+from monai_ext.data.cache.entry import Settings
+from monai_ext.data.cache.refresh import Refresh
+from monai_ext.data.cache.store import LatentCache, survey
 from monai_ext.data.errors import CacheError, ScanError
-from monai_ext.data.preprocessing import Preprocessing
-from monai_ext.data.refresh import Refresh
+from monai_ext.data.io.discovery import Inputs, find_scans
 from monai_ext.data.scan import Scan, common_root
-from monai_ext.files import write_atomically
+from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.networks import AutoencoderKlMaisi
-from monai_ext.networks.weights import weights_id
+from monai_ext.networks.weights.state_dicts import weights_id
+from monai_ext.utils.files import write_atomically
 from monai_ext.workflows.encoding import open_for_writing
 from monai_ext.workflows.pipeline import attempt, conclude
 from monai_ext.workflows.preflight import output_paths

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
-from monai_ext.files import atomic_path
+from monai_ext.utils.files import atomic_path
 
 __all__: list[str] = []
 

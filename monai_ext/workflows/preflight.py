@@ -10,12 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from monai_ext.data.datalist import locate
-from monai_ext.data.discovery import Inputs, find_scans
 from monai_ext.data.errors import ScanError
-from monai_ext.data.files import split_suffix
-from monai_ext.data.preprocessing import MULTIPLE, Preprocessing
+from monai_ext.data.io.datalist import locate
+from monai_ext.data.io.discovery import Inputs, find_scans
+from monai_ext.data.io.files import split_suffix
 from monai_ext.data.scan import Scan
+from monai_ext.data.transforms.preprocessing import MULTIPLE, Preprocessing
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.parallel.budget import too_small
 from monai_ext.workflows.pipeline import on_main

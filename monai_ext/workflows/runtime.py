@@ -13,14 +13,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from monai_ext.networks import AutoencoderKlMaisi
-from monai_ext.networks.arguments import flag, integer
 from monai_ext.networks.blocks import MaisiResBlock
-from monai_ext.ops.kernels import cpu_flags
 from monai_ext.parallel import init_layout
 from monai_ext.parallel.ranks import all_gather
-from monai_ext.parallel.sizes import format_size, parse_size
+from monai_ext.utils.arguments import flag, integer
+from monai_ext.utils.hardware import cpu_flags, free_memory
+from monai_ext.utils.sizes import format_size, parse_size
 from monai_ext.workflows.compilation import Compiler
-from monai_ext.workflows.free_memory import free_memory
 
 logger = logging.getLogger(__name__)
 

@@ -11,18 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_ext.data.intensity import default_window
+from monai_ext.data.io.nifti import write_nifti
 from monai_ext.data.modality import is_ct, parse_modality
-from monai_ext.data.nifti import write_nifti
-from monai_ext.networks.arguments import integer
+from monai_ext.data.transforms.intensity import default_window
 from monai_ext.networks.denoiser import MAISI_DENOISER
-from monai_ext.networks.weights import weights_id
-from monai_ext.workflows.arguments import per_axis
-from monai_ext.workflows.diffusion_model import DiffusionModel
+from monai_ext.networks.diffusion_model import DiffusionModel
+from monai_ext.networks.weights.state_dicts import weights_id
+from monai_ext.training.batches import derive_seed
+from monai_ext.utils.arguments import integer, per_axis
 from monai_ext.workflows.pictures import draw, image_planes, save_picture
 from monai_ext.workflows.preflight import check_budget, load_autoencoder
 from monai_ext.workflows.runtime import Runtime
-from monai_ext.workflows.training.batches import derive_seed
 
 __all__ = ["sample"]
 

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from monai_ext.data.cache import SETTINGS_FILE, LatentCache, WritableCache, survey
-from monai_ext.data.discovery import find_scans
-from monai_ext.data.entry import Entry, scale_factor_of
+from monai_ext.data.cache.entry import Entry, scale_factor_of
+from monai_ext.data.cache.store import SETTINGS_FILE, LatentCache, WritableCache, survey
 from monai_ext.data.errors import CacheError, DamageError
-from monai_ext.data.files import Content
+from monai_ext.data.io.discovery import find_scans
+from monai_ext.data.io.files import Content
 from monai_ext.workflows.pipeline import attempt, conclude
 from monai_ext.workflows.report import Report
 

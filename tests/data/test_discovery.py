@@ -3,7 +3,7 @@ import unicodedata
 
 import pytest
 
-from monai_ext.data.discovery import find_scans
+from monai_ext.data.io.discovery import find_scans
 from monai_ext.data.modality import parse_modality
 from tests.scans import write_json
 

@@ -4,10 +4,11 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from monai_ext.data import ScanError, itk
-from monai_ext.data.discovery import find_scans
-from monai_ext.data.files import Content
-from monai_ext.data.reading import open_volume
+from monai_ext.data import ScanError
+from monai_ext.data.io import itk
+from monai_ext.data.io.discovery import find_scans
+from monai_ext.data.io.files import Content
+from monai_ext.data.io.reading import open_volume
 from tests.scans import AFFINE, flip_bit, voxels, write_scan
 
 sitk = pytest.importorskip("SimpleITK")

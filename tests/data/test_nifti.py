@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from monai_ext.data import Preprocessing, ScanError
-from monai_ext.data.discovery import find_scans
+from monai_ext.data.io.discovery import find_scans
 from tests.scans import AFFINE, ct_image, flip_bit, voxels, write_scan
 
 ARRAY = voxels()

@@ -4,8 +4,8 @@ import torch
 from monai import transforms as mt
 
 from monai_ext.data import Preprocessing, ScanError
-from monai_ext.data.discovery import find_scans
-from monai_ext.data.preprocessing import flip_view, parse_flips
+from monai_ext.data.io.discovery import find_scans
+from monai_ext.data.transforms.preprocessing import flip_view, parse_flips
 from tests.scans import AFFINE, ct_image, voxels, write_scan
 
 PIR = np.array([[0, 0, 1.5, -20], [-1.0, 0, 0, 35], [0, -2.5, 0, 8], [0, 0, 0, 1]])

@@ -11,8 +11,8 @@ from monai.apps.generation.maisi.networks.autoencoderkl_maisi import Autoencoder
 from monai.networks.nets import AutoencoderKL
 
 from monai_ext.networks import AutoencoderKlMaisi
-from monai_ext.networks.architecture import infer_config
-from monai_ext.networks.weights import weights_id
+from monai_ext.networks.weights.infer_config import infer_config
+from monai_ext.networks.weights.state_dicts import weights_id
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

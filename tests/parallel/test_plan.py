@@ -6,7 +6,7 @@ import torch
 from monai_ext.ops.geometry import ConvKind
 from monai_ext.parallel.plan import Plan
 from monai_ext.parallel.ranks import deal
-from monai_ext.parallel.sizes import format_size, parse_size
+from monai_ext.utils.sizes import format_size, parse_size
 
 
 @pytest.mark.parametrize(

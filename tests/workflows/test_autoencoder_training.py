@@ -13,12 +13,12 @@ from torch.distributions import Normal, kl_divergence
 from torch.nn.functional import leaky_relu
 
 from monai_ext.data import Preprocessing
-from monai_ext.data.discovery import find_scans
+from monai_ext.data.io.discovery import find_scans
 from monai_ext.networks import AutoencoderKlMaisi
+from monai_ext.training.autoencoder import AutoencoderRecipe
+from monai_ext.training.batches import Batches
+from monai_ext.training.patches import RandomPatches
 from monai_ext.workflows import AutoencoderLosses, Runtime, train
-from monai_ext.workflows.training.autoencoder import AutoencoderRecipe
-from monai_ext.workflows.training.batches import Batches
-from monai_ext.workflows.training.patches import RandomPatches
 from tests.workflows import tiny
 from tests.workflows.tiny import AfterStep, loop, saved_weights
 

@@ -6,9 +6,9 @@ import sys
 import pytest
 import torch
 
+from monai_ext.utils.hardware import free_memory
 from monai_ext.workflows import compilation, runtime
 from monai_ext.workflows.compilation import Artefacts
-from monai_ext.workflows.free_memory import free_memory
 from monai_ext.workflows.runtime import Runtime
 from tests.reference import assert_equal, build, error, monai_twin, volume
 

@@ -14,9 +14,9 @@ from PIL import Image
 
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.networks.denoiser import MAISI_DENOISER, define, define_scheduler
+from monai_ext.networks.diffusion_model import DiffusionModel
+from monai_ext.training.batches import derive_seed
 from monai_ext.workflows import Runtime, sample
-from monai_ext.workflows.diffusion_model import DiffusionModel
-from monai_ext.workflows.training.batches import derive_seed
 from tests.workflows import tiny
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -14,14 +14,14 @@ import torch
 from monai.bundle import ConfigParser, ConfigWorkflow
 
 from monai_ext.data import Preprocessing
-from monai_ext.data.discovery import find_scans
+from monai_ext.data.io.discovery import find_scans
 from monai_ext.networks import AutoencoderKlMaisi
-from monai_ext.networks.architecture import IMAGE_CONFIG
 from monai_ext.networks.denoiser import MAISI_DENOISER, define
+from monai_ext.networks.weights.infer_config import IMAGE_CONFIG
+from monai_ext.training.batches import Batches
+from monai_ext.training.patches import RandomPatches
 from monai_ext.workflows import evaluate
 from monai_ext.workflows.config import BUNDLE
-from monai_ext.workflows.training.batches import Batches
-from monai_ext.workflows.training.patches import RandomPatches
 from tests.workflows import tiny
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

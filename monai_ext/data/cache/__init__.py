@@ -1,0 +1,1 @@
+"""The latent cache: its format, its entries, and keeping them up to date."""

@@ -1,0 +1,165 @@
+"""A folder of latents."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from monai_ext.data.cache.entry import Entry, Settings, scale_factor_of
+from monai_ext.data.cache.format import dump_entry, dump_settings, load_entry, load_header, load_settings
+from monai_ext.data.errors import CacheError, DamageError, ScanError
+from monai_ext.data.io.files import split_suffix
+from monai_ext.utils.files import create_atomically, leftovers, write_atomically
+
+__all__ = ["LatentCache", "WritableCache", "survey"]
+
+SETTINGS_FILE = "cache.json"
+
+_ENTRIES = "entries"
+_SUFFIX = ".safetensors"
+
+
+class LatentCache:
+    """
+    A folder of latents that were all made with one set of weights and settings. Reading writes nothing, and needs
+    neither the sources nor the autoencoder.
+
+    Args:
+        folder: what `monai-ext encode` was given as its cache.
+
+    Attributes:
+        settings: ``weights`` (their identity), ``preprocessing`` and ``precision``.
+    """
+
+    def __init__(self, folder: str | os.PathLike) -> None:
+        self.folder = Path(folder).expanduser().absolute()
+        if not (self.folder / SETTINGS_FILE).is_file():
+            if _entry_files(self.folder):
+                raise DamageError(f"{self.folder} has lost its {SETTINGS_FILE}. Run `monai-ext encode` to repair it.")
+            raise CacheError(f"{self.folder} is not a latent cache. Make one with `monai-ext encode`.")
+        self.settings = load_settings(self.folder / SETTINGS_FILE)
+
+    def __len__(self) -> int:
+        return len(self.files())
+
+    def files(self) -> list[Path]:
+        """The file of every entry."""
+        return _entry_files(self.folder)
+
+    def entries(self) -> dict[Path, Entry]:
+        """Every entry by its file, in the order of their sources. Only headers are read; a damaged one raises."""
+        entries, damaged = survey(self)
+        if damaged:
+            raise next(iter(damaged.values()))
+        return entries
+
+    def header(self, file: Path) -> Entry:
+        """What one of `files` says about its latent."""
+        entry, settings = load_header(file)
+        self._check_belongs(file, settings)
+        return entry
+
+    def read(self, file: Path) -> tuple[Entry, torch.Tensor, torch.Tensor]:
+        """The entry in one of `files`, with its unscaled μ and σ, ``[C, X, Y, Z]``. All of it is checked."""
+        entry, settings, mu, sigma = load_entry(file)
+        self._check_belongs(file, settings)
+        return entry, mu, sigma
+
+    @property
+    def scale_factor(self) -> float:
+        """1 / std of μ + σ·ε over all entries."""
+        return scale_factor_of(entry.moments for entry in self.entries().values())
+
+    def _check_belongs(self, file: Path, settings: Settings) -> None:
+        if settings != self.settings:
+            raise DamageError(
+                f"{file} doesn't belong in this cache: it was made with "
+                f"{'; '.join(settings.differences(self.settings))}. Run `monai-ext encode` again to repair it."
+            )
+
+
+class WritableCache(LatentCache):
+    """A cache being filled. Any number of processes may write at once, and none takes a lock."""
+
+    @classmethod
+    def claim(cls, folder: str | os.PathLike, settings: Settings, replace: bool = False) -> WritableCache:
+        """Open or make a cache for these settings. One with others is refused, or emptied if `replace` is set."""
+        folder = Path(folder).expanduser().absolute()
+        file = folder / SETTINGS_FILE
+        try:
+            present = load_settings(file)
+        except (FileNotFoundError, DamageError) as error:
+            if isinstance(error, DamageError) and not (folder / _ENTRIES).is_dir():
+                raise CacheError(f"{file} isn't that of a latent cache. Use another folder, or delete it.") from None
+            write = write_atomically if isinstance(error, DamageError) else create_atomically
+            write(file, dump_settings(_settings_of_entries(folder) or settings))
+            present = load_settings(file)
+        if present != settings:
+            if not replace:
+                raise CacheError(
+                    f"The cache {folder} was made with {'; '.join(present.differences(settings))}. "
+                    "Use another folder, or --replace to discard its latents."
+                )
+            for entry_file in _entry_files(folder):
+                entry_file.unlink(missing_ok=True)
+            write_atomically(file, dump_settings(settings))
+        return cls(folder)
+
+    def file_of(self, source: Path, flip: str = "") -> Path:
+        """Where a view of a scan goes. A path has only this one place, so no scan can be listed twice."""
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", split_suffix(source.name)[0])[:64]
+        key = hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
+        return self.folder / _ENTRIES / f"{name}-{key}{'.' if flip else ''}{flip}{_SUFFIX}"
+
+    def views(self) -> dict[Path, dict[str, Path]]:
+        """The files that are present, by `file_of` their source and then by flip. None is read."""
+        views: dict[Path, dict[str, Path]] = {}
+        for file in self.files():
+            key, _, flip = file.stem.partition(".")
+            if set(flip) <= set("xyz"):
+                views.setdefault(file.with_name(key + _SUFFIX), {})[flip] = file
+        return views
+
+    def write(self, entry: Entry, mu: torch.Tensor, sigma: torch.Tensor) -> None:
+        """Add an entry, or replace that of the same view."""
+        if not (mu.isfinite().all() and sigma.isfinite().all()):
+            raise ScanError(
+                f"{entry.scan.path} has NaN or infinite values in its latent, so it isn't stored. "
+                "Check the weights, and use --precision float32."
+            )
+        if load_settings(self.folder / SETTINGS_FILE) != self.settings:
+            raise CacheError(f"Another process has replaced the cache {self.folder} with one of other settings.")
+        write_atomically(self.file_of(entry.scan.path, entry.flip), dump_entry(entry, self.settings, mu, sigma))
+
+    def leftovers(self) -> list[Path]:
+        """The unfinished files of writers that were killed."""
+        return leftovers(self.folder) + leftovers(self.folder / _ENTRIES)
+
+
+def survey(cache: LatentCache) -> tuple[dict[Path, Entry], dict[Path, DamageError]]:
+    """As `LatentCache.entries`, but the files whose header is damaged are set apart, each with its error."""
+    entries, damaged = {}, {}
+    for file in cache.files():
+        try:
+            entries[file] = cache.header(file)
+        except DamageError as error:
+            damaged[file] = error
+    return dict(sorted(entries.items(), key=lambda pair: (str(pair[1].scan.path), pair[1].flip))), damaged
+
+
+def _entry_files(folder: Path) -> list[Path]:
+    entries = folder / _ENTRIES
+    names = os.listdir(entries) if entries.is_dir() else []
+    return [entries / name for name in sorted(names) if name.endswith(_SUFFIX) and not name.startswith(".")]
+
+
+def _settings_of_entries(folder: Path) -> Settings | None:
+    for file in _entry_files(folder):
+        with suppress(DamageError):
+            return load_header(file)[1]
+    return None

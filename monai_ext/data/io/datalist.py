@@ -1,0 +1,124 @@
+"""Datalists: the Decathlon's, NVIDIA's, and plain lists in JSON or text."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import logging
+import os
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from monai_ext.data.io.files import split_suffix
+from monai_ext.data.scan import Scan
+
+__all__ = ["DATALIST_SUFFIXES", "locate", "read_datalist", "section_name"]
+
+logger = logging.getLogger(__name__)
+
+DATALIST_SUFFIXES = (".json", ".txt")
+
+_SECTIONS = {
+    "training": "training",
+    "train": "training",
+    "validation": "validation",
+    "valid": "validation",
+    "val": "validation",
+    "test": "test",
+    "testing": "test",
+}
+
+
+def read_datalist(path: Path, dataset_dir: Path | None = None, share_modality: bool = True) -> list[Scan]:
+    """
+    Args:
+        path: the datalist.
+        dataset_dir: the folder that relative paths start from; by default the datalist's.
+        share_modality: give the ``modality`` at the datalist's top level to the entries that name none.
+    """
+    document, folder = _parse(path), dataset_dir or path.parent
+    modality = _shared_modality(document) if share_modality and isinstance(document, dict) else None
+    scans = []
+    for section, items in _sections(document, path):
+        for number, item in enumerate(items, 1):
+            fields = dict(item) if isinstance(item, dict) else {"image": item}
+            image = _take(fields, "image")
+            if isinstance(image, list) and len(image) == 1:
+                image = image[0]
+            if not isinstance(image, str) or not image.strip():
+                raise ValueError(
+                    f'{path}: entry {number} of "{section}" must be a path, or have one path as its "image", '
+                    f"but it is {json.dumps(item, ensure_ascii=False)}."
+                )
+            file = locate(image, folder)
+            own_modality = _take(fields, "modality")
+            scans.append(Scan(file, file.parent, own_modality or modality, (section,), fields, path, folder))
+    if not scans:
+        raise ValueError(f'{path} lists no scans. A datalist looks like {{"training": [{{"image": "a.nii.gz"}}]}}.')
+    return scans
+
+
+def section_name(text: str) -> str:
+    """One name for the usual spellings of a section: ``"Val"`` is ``"validation"``."""
+    return _SECTIONS.get(text.strip().lower(), text)
+
+
+def locate(text: str, folder: Path) -> Path:
+    """The file that a datalist in `folder` means by `text`, which may have been typed on another system."""
+    tidy = os.path.expanduser(text.strip().replace("\\", "/"))
+    spellings = (text, tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy))
+    for spelling in spellings:
+        if os.path.exists(folder / spelling):
+            return Path(os.path.normpath(folder / spelling))
+    return Path(os.path.normpath(folder / tidy))
+
+
+def _parse(path: Path) -> Any:
+    data = path.read_bytes()
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} isn't UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+    if path.suffix.lower() == ".txt" and not text.lstrip().startswith(("{", '["', "[{", "[\n", "[\r")):
+        lines = (line.strip() for line in text.splitlines())
+        return [line.strip("\"'") for line in lines if line and not line.startswith("#")]
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"{path} isn't valid JSON at line {error.lineno}, column {error.colno}: {error.msg}. JSON needs double "
+            "quotes and doubled backslashes, and allows no comments and no comma after the last item."
+        ) from None
+
+
+def _sections(document: Any, path: Path) -> Iterator[tuple[str, list]]:
+    if isinstance(document, list):
+        yield "training", document
+    elif isinstance(document, dict):
+        for key, items in document.items():
+            name = section_name(key)
+            if name in _SECTIONS and items:
+                yield name, items if isinstance(items, list) else [items]
+            elif isinstance(items, list) and any(isinstance(i, dict) and _take(dict(i), "image") for i in items):
+                yield name, items
+            elif isinstance(items, list) and any(isinstance(i, str) and split_suffix(i)[1] for i in items):
+                logger.warning(
+                    '%s: the files under "%s" are passed over, since they may be label maps. If they are scans, '
+                    'write each as {"image": PATH}.',
+                    path,
+                    key,
+                )
+
+
+def _shared_modality(document: dict) -> str | None:
+    """The Decathlon gives one modality per channel, as ``{"0": "CT"}``."""
+    modality = _take(dict(document), "modality")
+    values = list(modality.values()) if isinstance(modality, dict) else modality
+    return ", ".join(map(str, values)) if isinstance(values, list) else values
+
+
+def _take(fields: dict, name: str) -> Any:
+    """Remove and return a field, however its key is capitalised."""
+    return next((fields.pop(key) for key in list(fields) if key.strip().lower() == name), None)

@@ -1,0 +1,180 @@
+"""The autoencoder's losses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai.losses import PatchAdversarialLoss
+from PIL import Image
+from torch import nn
+from torch.func import functional_call
+from torch.nn.functional import l1_loss
+
+from monai_ext.networks import AutoencoderKlMaisi
+from monai_ext.training.recipe import Item, Recipe
+from monai_ext.utils.arguments import check_amount, integer
+from monai_ext.workflows.pictures import draw, image_planes, latent_planes
+
+__all__ = ["AutoencoderLosses"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AutoencoderLosses:
+    """
+    The terms of the autoencoder's loss. A term of weight 0 is neither built nor computed.
+
+    Args:
+        reconstruction: compares the reconstruction with the image.
+        kl_weight: of the divergence from a standard normal, which is summed over the latent.
+        perceptual_weight: of the perceptual loss.
+        perceptual: builds that loss.
+        adversarial_weight: of the adversarial loss.
+        adversarial_start: the number of steps for which only the discriminator learns from it.
+        adversarial: called as MONAI's `PatchAdversarialLoss` is; least squares unless given.
+        discriminator: builds a network that returns its logits, or a list that ends in them.
+    """
+
+    reconstruction: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = l1_loss
+    kl_weight: float = 1e-7
+    perceptual_weight: float = 0.0
+    perceptual: Callable[[], nn.Module] | None = None
+    adversarial_weight: float = 0.0
+    adversarial_start: int = 0
+    adversarial: Callable[..., Any] | None = None
+    discriminator: Callable[[], nn.Module] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("kl_weight", "perceptual_weight", "adversarial_weight"):
+            check_amount(name, getattr(self, name))
+        integer("adversarial_start", self.adversarial_start, minimum=0)
+        for weight, part in (("perceptual_weight", "perceptual"), ("adversarial_weight", "discriminator")):
+            if getattr(self, weight) and getattr(self, part) is None:
+                raise ValueError(
+                    f"{weight} is {getattr(self, weight)}, but {part} isn't set. Set it, or the weight to 0."
+                )
+
+
+class AutoencoderRecipe(Recipe):
+    """Trains the autoencoder and its discriminator on the same forward pass."""
+
+    name = "autoencoder"
+
+    def __init__(self, autoencoder: AutoencoderKlMaisi, losses: AutoencoderLosses) -> None:
+        super().__init__()
+        self.autoencoder, self.losses = autoencoder, losses
+        self.reconstruction = losses.reconstruction
+        self.adversarial = losses.adversarial or PatchAdversarialLoss(criterion="least_squares")
+        self.discriminator = build("discriminator", losses.discriminator) if losses.adversarial_weight else None
+        self.perceptual = _build_perceptual(losses.perceptual) if losses.perceptual_weight else None
+
+    def trained(self) -> dict[str, nn.Module]:
+        if self.discriminator is None:
+            return {self.name: self.autoencoder}
+        return {self.name: self.autoencoder, "discriminator": self.discriminator}
+
+    def identity(self) -> dict[str, Any]:
+        return dict(self.autoencoder.config)
+
+    @torch.no_grad()
+    def check_patch_size(self, size: Sequence[int]) -> None:
+        """Raise unless every network can take patches of this size."""
+        factor, config = self.autoencoder.downsampling, self.autoencoder.config
+        if (config["in_channels"], config["out_channels"]) != (1, 1):
+            raise ValueError(
+                f"Scans have one channel, but the autoencoder has in_channels={config['in_channels']} "
+                f"and out_channels={config['out_channels']}."
+            )
+        if any(length % factor for length in size):
+            raise ValueError(f"patch_size is {list(size)}, but the autoencoder needs multiples of {factor}.")
+        patch = torch.zeros(1, 1, *size, device=self._device)
+        for name, weight, network, inputs in (
+            ("discriminator", "adversarial_weight", self.discriminator, [patch]),
+            ("perceptual loss", "perceptual_weight", self.perceptual, [patch, patch]),
+        ):
+            try:
+                if network is not None:
+                    network.eval()(*inputs)
+            except (RuntimeError, ValueError) as error:
+                raise ValueError(
+                    f"The {name} can't take a patch_size of {list(size)} ({error}). Enlarge it, or set {weight} to 0."
+                ) from error
+
+    def forward(self, batch: list[Item], step: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        image = torch.stack([item["image"] for item in batch]).to(self._device)
+        result, mu, sigma = (tensor.float() for tensor in self.autoencoder(image))
+        figures = {
+            "reconstruction": self.reconstruction(result, image),
+            "kl": (0.5 * (mu.square() + sigma.square() - 1) - sigma.log()).sum() / len(batch),
+        }
+        loss = figures["reconstruction"] + self.losses.kl_weight * figures["kl"]
+        if self.perceptual is not None:
+            figures["perceptual"] = self.perceptual(result, image)
+            loss = loss + self.losses.perceptual_weight * figures["perceptual"]
+        if self.discriminator is None:
+            return loss, {"loss": loss, **figures}
+
+        if step > self.losses.adversarial_start:
+            # With its weights detached, the discriminator gets no gradient from the loss that is meant to fool it.
+            frozen = {name: weight.detach() for name, weight in self.discriminator.named_parameters()}
+            verdict = _logits(functional_call(self.discriminator, frozen, result))
+            figures["adversarial"] = self.adversarial(verdict, target_is_real=True, for_discriminator=False)
+            loss = loss + self.losses.adversarial_weight * figures["adversarial"]
+        figures["discriminator"] = 0.5 * sum(
+            self.adversarial(_logits(self.discriminator(volume)), target_is_real=is_real, for_discriminator=True)
+            for volume, is_real in ((result.detach(), False), (image, True))
+        )
+        return loss + figures["discriminator"], {"loss": loss, **figures}
+
+    def validate(self, item: Item) -> float:
+        image = item["image"][None].to(self._device)
+        return self.reconstruction(self.autoencoder.reconstruct(image).float(), image).item()
+
+    def draw(self, item: Item) -> Image.Image:
+        image = item["image"]
+        mu, _ = self.autoencoder.encode(image[None].to(self._device))
+        rows = {
+            Path(item["source"]).name: image_planes(image),
+            "latent": latent_planes(mu[0]),
+            "reconstruction": image_planes(self.autoencoder.decode(mu)[0]),
+        }
+        return draw(rows, image.shape[1:], item["spacing"])
+
+    def export(self, folder: Path) -> None:
+        self.autoencoder.save_pretrained(folder)
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.autoencoder.parameters()).device
+
+
+def build(name: str, builder: Any) -> Any:
+    """Call what a config gave for a network, which is built only once the seed is set and it is known to be needed."""
+    if isinstance(builder, nn.Module) or not callable(builder):
+        raise ValueError(
+            f"{name} must build a network when called, but is a {type(builder).__name__}. "
+            "In a config, put `_mode_: callable` beside its `_target_`."
+        )
+    return builder()
+
+
+def _build_perceptual(builder: Callable[[], nn.Module] | None) -> nn.Module:
+    try:
+        return build("perceptual", builder).requires_grad_(False).eval()
+    except ImportError as error:
+        raise ValueError(
+            f"The perceptual loss lacks a package ({str(error).splitlines()[0]}). "
+            "Run `pip install lpips torchvision`, or train without it: `--perceptual_weight 0`."
+        ) from error
+    except OSError as error:
+        raise OSError(
+            f"The perceptual loss can't get its weights ({error}). Run once with a network connection, or copy them "
+            f"into {torch.hub.get_dir()}/checkpoints, or train without it: `--perceptual_weight 0`."
+        ) from error
+
+
+def _logits(output: torch.Tensor | list[torch.Tensor]) -> torch.Tensor:
+    return (output if isinstance(output, torch.Tensor) else output[-1]).float()

@@ -1,0 +1,1 @@
+"""Argument checks, atomic files, sizes and hardware. Internal: nothing here is public."""
