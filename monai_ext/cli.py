@@ -125,8 +125,14 @@ def _add_scans(parser: argparse.ArgumentParser) -> None:
 def _add_runtime(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("running the network").add_argument
     add("--num-splits", type=int, metavar="S", help="split each volume into this many slabs (default: 1)")
+    add("--dim-split", type=int, metavar="AXIS", help="split along this axis: 0, 1 or 2 (default: the longest)")
     add("--max-memory", metavar="SIZE", help="such as 8GB (default: from the free memory)")
-    add("--precision", choices=("float32", "tf32", "bfloat16", "float16"), help="default: float32")
+    add(
+        "--precision",
+        choices=("auto", "float32", "tf32", "bfloat16", "float16"),
+        default="auto",
+        help="auto (the default) is float16 on CUDA and float32 elsewhere; an existing cache keeps its precision",
+    )
     add("--ranks-per-volume", type=int, metavar="R", help="under torchrun (default: gcd of S and the world size)")
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     add("--compile", action="store_true", help="compile the network with torch.compile")

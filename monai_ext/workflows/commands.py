@@ -13,6 +13,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from monai_ext.data.transforms.preprocessing import Preprocessing
+from monai_ext.utils.status import exit_status
 from monai_ext.workflows.config import copy_bundle
 from monai_ext.workflows.decoding import decode, reconstruct
 from monai_ext.workflows.demo import demo
@@ -57,7 +58,7 @@ def run_command(name: str, options: dict[str, Any]) -> int:
             return 1
         except (ValueError, OSError) as error:
             logger.error("%s", error)
-            return 2
+            return exit_status(error)
         except KeyboardInterrupt:
             logger.error("Interrupted.")
             return 130

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Literal
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -20,52 +21,88 @@ from monai_ext.utils.arguments import flag, integer
 from monai_ext.utils.hardware import cpu_flags, free_memory
 from monai_ext.utils.sizes import format_size, parse_size
 from monai_ext.workflows.compilation import Compiler
+from monai_ext.workflows.windows import Step, Windows, run_in_windows
 
 logger = logging.getLogger(__name__)
 
-PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
+PRECISIONS = ("auto", "float32", "tf32", "bfloat16", "float16")
 
 # The instruction sets of x86 and Arm that compute in each 16-bit type.
 _NATIVE = {"bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}, "float16": {"avx512_fp16", "amx_fp16", "asimdhp"}}
 # The rest is for reading and writing scans meanwhile, and for other programs.
 _SHARE_OF_FREE_MEMORY = 0.7
+_SHARE_AFTER_RUNNING_OUT = 0.6
 _LONG_PASS_SECONDS = 10
+
+
+class _Default(str):
+    """A default value that can be told from the same text given on purpose."""
+
+
+_FLOAT32_BY_DEFAULT = _Default("float32")
 
 
 class Runtime:
     """Runs the autoencoder as the user asked. Under `torchrun`, making one joins the other processes.
 
     Args:
-        num_splits: the network's `num_splits`.
-        max_memory: the network's `max_memory`. By default, a share of the memory that is free when a pass starts.
-        precision: `float32`; `tf32`, which is float32 with CUDA's TensorFloat-32; `bfloat16` or `float16`, by autocast.
+        num_splits: into how many slabs to cut each volume.
+        max_memory: what a pass may add to the device's memory. By default, a share of what is free when it starts.
+        precision: `float32`; `tf32`, which is float32 with CUDA's TensorFloat-32; `bfloat16` or `float16`, by
+            autocast; or `auto`, which is float16 on CUDA and float32 elsewhere, unless an existing cache or training
+            run has another.
         ranks_per_volume: how many processes share a volume. By default, `gcd(num_splits, number of processes)`.
         device: by default this rank's GPU if there is one, otherwise the CPU.
         compile: whether to run inference through `torch.compile`.
-        scratch_dir: where activations that don't fit in `max_memory` are parked.
+        scratch_dir: the folder for activations that are offloaded to stay within `max_memory`.
+        dim_split: the spatial axis along which to cut: 0, 1 or 2. By default, the longest axis of each volume.
+        window: run the autoencoder in overlapping windows of this size, in voxels of the image, or in NVIDIA's with
+            `"maisi"`. This changes the result, and is only for matching latents that were made that way.
+
+    Attributes:
+        precision: the one in use, so never `auto`.
     """
 
     def __init__(
         self,
         num_splits: int = 1,
         max_memory: int | str | None = None,
-        precision: str = "float32",
+        precision: str = _FLOAT32_BY_DEFAULT,
         ranks_per_volume: int | None = None,
         device: torch.device | str | None = None,
         compile: bool = False,
         scratch_dir: str | os.PathLike | None = None,
+        dim_split: int | None = None,
+        window: str | Sequence[int] | None = None,
     ) -> None:
         self.num_splits = integer("num_splits", num_splits, None)
+        self.dim_split = None if dim_split is None else integer("dim_split", dim_split, None)
+        if self.dim_split not in (None, 0, 1, 2):
+            raise ValueError(f"dim_split is {dim_split}, but it must be a spatial axis: 0, 1 or 2.")
         self.max_memory = None if max_memory is None else parse_size(max_memory)
+        self.windows = None if window is None else Windows.parse(window)
         self.device = _choose_device(device)
-        self.precision = _check_precision(precision, self.device)
+        self.precision = _choose_precision(precision, self.device)
+        self._is_auto = precision == "auto"
         if scratch_dir is not None and not os.path.isdir(scratch_dir):
             raise ValueError(f"scratch_dir is {scratch_dir}, which isn't a folder. Make it first.")
         self.scratch_dir = scratch_dir
         self._compiler = Compiler() if flag("compile", compile) else None
         self.layout = init_layout(self.num_splits, ranks_per_volume, self.device)
-        if self.device.type == "cuda":  # For the whole process, because backward passes must obey it too.
-            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision != "float32"
+        self._set_tf32()
+        if precision is _FLOAT32_BY_DEFAULT and self.device.type == "cuda" and self.layout.is_main:
+            _recommend_auto()
+
+    def continuing(self, precision: str) -> Runtime:
+        """The runtime for adding to a cache or a training run of this precision. Only `auto` gives way to it."""
+        if not self._is_auto or precision == self.precision:
+            return self
+        if self.layout.is_main:
+            logger.info(f"Continuing in {precision}, the precision of the earlier work.")
+        runtime = copy.copy(self)
+        runtime.precision = _choose_precision(precision, self.device)
+        runtime._set_tf32()
+        return runtime
 
     def load(self, weights: str | os.PathLike) -> AutoencoderKlMaisi:
         """The autoencoder with these weights, ready for `encode` and `decode`."""
@@ -74,46 +111,123 @@ class Runtime:
     def place(self, vae: AutoencoderKlMaisi) -> AutoencoderKlMaisi:
         """Move `vae` to the device, and give it the split."""
         vae.num_splits, vae.spatial_group, vae.scratch_dir = self.num_splits, self.layout.group, self.scratch_dir
+        if self.dim_split is not None:
+            vae.dim_split = self.dim_split
         return vae.to(self.device)
+
+    def split_axis(self, size: Sequence[int]) -> int:
+        """The `dim_split` for a volume of this spatial size."""
+        return list(size).index(max(size)) if self.dim_split is None else self.dim_split
 
     def autocast(self) -> torch.autocast:
         """The context in which to compute in the chosen precision."""
+        self._set_tf32()
         if self.precision in _NATIVE:
             return torch.autocast(self.device.type, getattr(torch, self.precision))
         return torch.autocast(self.device.type, enabled=False)
 
     def encode(self, vae: AutoencoderKlMaisi, image: Tensor) -> tuple[Tensor, Tensor]:
-        """μ and σ of a batch of images, as float32 on the CPU."""
-        mu, sigma = self._infer(vae, "encode", image)
-        return mu.float().cpu(), sigma.float().cpu()
+        """μ and σ of a batch of images `[N, C, X, Y, Z]`, as float32 on the CPU.
+
+        A one-channel autoencoder encodes each of the C contrasts alone, and their latents follow one another along
+        the channels.
+        """
+        contrasts = image.split(1, dim=1) if vae.config["in_channels"] == 1 and image.ndim == 5 else [image]
+        means, deviations = zip(*(self._infer(vae, "encode", x).chunk(2, dim=1) for x in contrasts), strict=True)
+        return torch.cat(means, dim=1), torch.cat(deviations, dim=1)
 
     def decode(self, vae: AutoencoderKlMaisi, latent: Tensor) -> Tensor:
-        """The images of a batch of latents, as float32 on the CPU."""
-        return self._infer(vae, "decode", latent).float().cpu()
+        """The images of a batch of latents, as float32 on the CPU. Several contrasts are laid out as by `encode`."""
+        if vae.config["in_channels"] > 1 or latent.ndim != 5 or latent.shape[1] <= vae.latent_channels:
+            return self._infer(vae, "decode", latent)
+        return torch.cat([self._infer(vae, "decode", x) for x in latent.split(vae.latent_channels, dim=1)], dim=1)
 
-    def _infer(self, vae: AutoencoderKlMaisi, step: Literal["encode", "decode"], x: Tensor) -> Any:
-        x = x.as_subclass(Tensor).to(self.device, torch.float32)
+    def least_memory(self, vae: AutoencoderKlMaisi, step: Step, size: Sequence[int]) -> int:
+        """The smallest `max_memory` with which `encode` or `decode` accepts one input of this spatial size."""
+        shape = [
+            1,
+            vae.config["in_channels"] if step == "encode" else vae.latent_channels,
+            *self._window(vae, step, size),
+        ]
+        with self.autocast(), self._configured(vae, shape):
+            return vae.estimate_memory(shape, step).minimum
+
+    def _set_tf32(self) -> None:
+        if self.device.type == "cuda":  # For the whole process, because backward passes must obey it too.
+            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = self.precision != "float32"
+
+    def _window(self, vae: AutoencoderKlMaisi, step: Step, size: Sequence[int]) -> list[int]:
+        return self.windows.size_for(step, size, vae.downsampling) if self.windows else list(size)
+
+    def _infer(self, vae: AutoencoderKlMaisi, step: Step, x: Tensor) -> Tensor:
+        """The decoder's image, or the encoder's μ and σ along the channels."""
+        # Converted where it is: a copy to a GPU that is strided or changes the type takes a slow detour.
+        x = x.as_subclass(Tensor).detach().float().contiguous()
+        if (window := self._window(vae, step, x.shape[2:])) == list(x.shape[2:]):
+            result = self._pass(vae, step, x)
+        else:
+            result = run_in_windows(partial(self._pass, vae, step), x, window)
+        if self.precision == "float16" and not is_finite(result):
+            raise ValueError(
+                f"The {step}r overflowed in float16, and gave NaN or infinite values. Use --precision bfloat16 or "
+                "--precision float32. A cache that already holds float16 latents then needs --replace."
+            )
+        return result
+
+    def _pass(self, vae: AutoencoderKlMaisi, step: Step, x: Tensor) -> Tensor:
+        """One call of the network. A budget that the user didn't set is chosen here, and lowered if it is too large."""
+        x = x.contiguous().to(self.device)
+        with torch.no_grad(), self.autocast(), self._configured(vae, x.shape):
+            if vae.max_memory is not None:
+                return self._call(vae, step, x)
+            vae.max_memory = self._budget(vae, step, x.shape)
+            while True:
+                try:
+                    return self._call(vae, step, x)
+                except torch.OutOfMemoryError:
+                    estimate = vae.estimate_memory(x.shape, step)
+                    tried = min(estimate.peak, vae.max_memory or estimate.peak)
+                    # The other ranks of a group are in the middle of the pass, and can't start again with this one.
+                    if self.layout.group is not None or tried <= estimate.minimum:
+                        raise
+                # Outside the handler, whose traceback holds on to the activations.
+                torch.cuda.empty_cache()
+                vae.max_memory = budget = max(int(tried * _SHARE_AFTER_RUNNING_OUT), estimate.minimum)
+                logger.warning(f"{self.device} ran out of memory. Trying again within {format_size(budget)}.")
+
+    def _call(self, vae: AutoencoderKlMaisi, step: Step, x: Tensor) -> Tensor:
         method: Callable = getattr(vae, step)
-        with torch.no_grad(), self.autocast(), self._budget(vae, step, x):
-            if self._compiler is not None and vae.max_memory is None and self.layout.group is None:
-                return self._compiler.run(method, x)
+        if self._compiler is not None and vae.max_memory is None and self.layout.group is None:
+            result = self._compiler.run(method, x)
+        else:
             with self._progress(vae.encoder if step == "encode" else vae.decoder, step):
-                return method(x)
+                result = method(x)
+        if step == "encode":
+            result = torch.cat([part.float() for part in result], dim=1)
+        return result.float().contiguous().cpu()
 
     @contextmanager
-    def _budget(self, vae: AutoencoderKlMaisi, step: Literal["encode", "decode"], x: Tensor) -> Iterator[None]:
-        before = vae.max_memory
-        budget = self.max_memory or before
-        if budget is None and (free := self._least_free_memory()) is not None:
-            allowed = int(free * _SHARE_OF_FREE_MEMORY)
-            if (estimate := vae.estimate_memory(x.shape, step)).peak > allowed:
-                budget = max(allowed, estimate.minimum)
-                logger.info(f"A volume of {tuple(x.shape)} doesn't fit, so it streams through {format_size(budget)}.")
-        vae.max_memory = budget
+    def _configured(self, vae: AutoencoderKlMaisi, shape: Sequence[int]) -> Iterator[None]:
+        """Set the network up for an input of this shape, and leave it as it was afterwards."""
+        before = vae.max_memory, vae.dim_split
+        vae.max_memory = self.max_memory or vae.max_memory
+        if vae.num_splits > 1:  # Otherwise the axis means nothing, and changing it would make the compiler start again.
+            vae.dim_split = self.split_axis(shape[2:])
         try:
             yield
         finally:
-            vae.max_memory = before
+            vae.max_memory, vae.dim_split = before
+
+    def _budget(self, vae: AutoencoderKlMaisi, step: Step, shape: Sequence[int]) -> int | None:
+        """A share of the free memory, or None if the pass fits into that anyway."""
+        if (free := self._least_free_memory()) is None:
+            return None
+        allowed, estimate = int(free * _SHARE_OF_FREE_MEMORY), vae.estimate_memory(shape, step)
+        if estimate.peak <= allowed:
+            return None
+        budget = max(allowed, estimate.minimum)
+        logger.info(f"A volume of {tuple(shape)} doesn't fit, so it streams through {format_size(budget)}.")
+        return budget
 
     def _least_free_memory(self) -> int | None:
         """Of the ranks that share a volume. They must all choose one budget, and it must suit each."""
@@ -139,6 +253,16 @@ class Runtime:
             yield
 
 
+def is_finite(x: Tensor) -> bool:
+    """Whether no value is NaN or infinite. Unlike `torch.isfinite`, this makes no copy of a large image."""
+    return bool(x.amin().isfinite() and x.amax().isfinite())
+
+
+@cache
+def _recommend_auto() -> None:
+    logger.warning("Runtime() computes in float32. On CUDA, Runtime(precision='auto') uses float16, and is faster.")
+
+
 def _choose_device(name: torch.device | str | None) -> torch.device:
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
@@ -157,9 +281,11 @@ def _choose_device(name: torch.device | str | None) -> torch.device:
     return torch.device(device.type, index)
 
 
-def _check_precision(precision: str, device: torch.device) -> str:
+def _choose_precision(precision: str, device: torch.device) -> str:
     if precision not in PRECISIONS:
         raise ValueError(f"precision is {precision!r}, but it must be one of {', '.join(PRECISIONS)}.")
+    if precision == "auto":
+        return "float16" if device.type == "cuda" else "float32"
     if precision == "tf32" and device.type != "cuda":
         raise ValueError(f"The precision tf32 exists only on CUDA, but the device is {device}. Use float32.")
     if device.type == "cuda":
@@ -169,4 +295,4 @@ def _check_precision(precision: str, device: torch.device) -> str:
         emulated = precision in _NATIVE and flags is not None and not flags & _NATIVE[precision]
     if emulated:
         logger.warning(f"This processor only emulates {precision}: it saves memory, but float32 is faster.")
-    return precision
+    return str(precision)

@@ -6,22 +6,26 @@ weights: null  # the autoencoder that encoded the cache
 cache_dir: null
 output_dir: null
 
-# How the network runs. None of these changes the results, except the precision.
+# How the network runs. None of these changes the results, except the precision and the window.
 num_splits: 1
+dim_split: null  # the axis to split along: 0, 1 or 2. By default the longest.
 ranks_per_volume: null
 max_memory: null
 scratch_dir: null
-precision: float32
+precision: auto  # float16 on CUDA and float32 elsewhere
+window: null  # maisi, or [X, Y, Z]: run in overlapping windows, as NVIDIA's scripts do
 device: null
 compile: false
 
 runtime:
   _target_: monai_ext.workflows.Runtime
   num_splits: "@num_splits"
+  dim_split: "@dim_split"
   ranks_per_volume: "@ranks_per_volume"
   max_memory: "@max_memory"
   scratch_dir: "@scratch_dir"
   precision: "@precision"
+  window: "@window"
   device: "@device"
   compile: "@compile"
 
