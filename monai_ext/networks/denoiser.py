@@ -1,4 +1,4 @@
-"""The denoiser and its noise scheduler: NVIDIA's definitions, and definitions that can be saved as JSON."""
+"""Definitions of denoisers and noise schedulers: NVIDIA's, and those of any class, in a form that JSON can hold."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import functools
 import inspect
 import json
 import pydoc
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import DiffusionModelUNetMaisi
 from monai.networks.schedulers import DDPMScheduler, RFlowScheduler
 from torch import nn
 
-from monai_ext.networks.weights.state_dicts import StateDict, plain_key
+from monai_ext.networks.weights.state_dicts import StateDict, check_fit, plain_key
 from monai_ext.utils.arguments import flag
 
 __all__: list[str] = []
@@ -69,21 +71,39 @@ def define_scheduler(scheduler: Any) -> Definition:
     return define("scheduler", SCHEDULERS[scheduler.lower()] if isinstance(scheduler, str) else scheduler)
 
 
-def instantiate(definition: Mapping[str, Any], **if_accepted: Any) -> Any:
-    """Build a network or a scheduler. Nothing else is called, because definitions are read from downloaded files."""
-    arguments = dict(definition)
-    target = arguments.pop("_target_")
-    cls = None if "__main__" in target.split(".")[1:] else pydoc.locate(target)
-    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+def class_of(definition: Mapping[str, Any]) -> type[nn.Module]:
+    """The network or scheduler that a definition names. It can be nothing else, because definitions are downloaded."""
+    target = definition.get("_target_") if isinstance(definition, Mapping) else definition
+    cls = pydoc.locate(target) if isinstance(target, str) and "__main__" not in target.split(".")[1:] else None
+    if not (isinstance(definition, Mapping) and isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise ValueError(f"{target} is not a torch.nn.Module that can be imported here.")
-    accepted = inspect.signature(cls).parameters
-    return cls(**{**arguments, **{key: value for key, value in if_accepted.items() if key in accepted}})
+    return cls
+
+
+def arguments_of(definition: Mapping[str, Any]) -> dict[str, Any]:
+    """The keyword arguments in a definition."""
+    return {key: value for key, value in definition.items() if key != "_target_"}
+
+
+def build_network(definition: Mapping[str, Any], device: torch.device) -> Any:
+    """Build a denoiser or a ControlNet on `device`, with flash attention if that is a GPU."""
+    cls, arguments = class_of(definition), arguments_of(definition)
+    # MONAI refuses flash attention without a GPU, so a saved definition can't decide it.
+    if "use_flash_attention" in inspect.signature(cls).parameters:
+        arguments["use_flash_attention"] = device.type == "cuda"
+    return cls(**arguments).to(device)
+
+
+def check_definition(definition: Mapping[str, Any], state: StateDict, source: object) -> None:
+    """Raise unless `state` fits the network of this definition, before any memory is spent on that network."""
+    class_of(definition)
+    check_fit(lambda **arguments: build_network(arguments, torch.device("meta")), definition, state, source)
 
 
 def read_switches(state: StateDict) -> dict[str, Any]:
     """The arguments in which NVIDIA's denoisers differ from one another, as their weights tell them."""
     shapes = {plain_key(key): value.shape for key, value in state.items()}
-    return {
+    switches = {
         "resblock_updown": any(".downsampler.norm1." in key for key in shapes),
         # Not plain keys: the old `proj_attn` was stored even where it was never applied.
         "include_fc": any(".attn.out_proj." in key for key in state),
@@ -92,3 +112,21 @@ def read_switches(state: StateDict) -> dict[str, Any]:
         "include_top_region_index_input": "top_region_index_layer.0.weight" in shapes,
         "include_bottom_region_index_input": "bottom_region_index_layer.0.weight" in shapes,
     }
+    # MONAI 1.4 stored `out_proj` in the same way. NVIDIA's architecture for DDPM dates from then, and doesn't apply it.
+    is_maisi = shapes.get("middle_block.resnet_1.norm1.weight") == (MAISI_DENOISER.keywords["num_channels"][-1],)
+    if is_maisi and is_for_ddpm(switches) and not switches["resblock_updown"]:
+        switches["include_fc"] = False
+    return switches
+
+
+def is_for_ddpm(switches: Mapping[str, Any]) -> bool:
+    """Of NVIDIA's denoisers, only the one for DDPM knows body regions and no modality."""
+    return switches["include_top_region_index_input"] and not switches["num_class_embeds"]
+
+
+def without_unused_projections(state: StateDict, definition: Mapping[str, Any], source: object) -> StateDict:
+    """The weights of one of NVIDIA's files, less the output projections of attention blocks that don't apply them."""
+    unused = {key for key in state if ".attn.out_proj." in key and not definition["include_fc"]}
+    if unused:
+        warnings.warn(f"As in NVIDIA's scripts, the weights `attn.out_proj` in {source} go unused.", stacklevel=2)
+    return {key: value for key, value in state.items() if key not in unused}

@@ -7,6 +7,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import DiffusionModelUNetMaisi
 from monai.data import MetaTensor
@@ -153,5 +154,6 @@ def test_a_saved_model_can_name_only_networks(tmp_path):
     folder = shutil.copytree(MODEL, tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({**config, "denoiser": {"_target_": "builtins.print"}}))
+    safetensors.torch.save_file(tiny.saved_weights(MODEL), folder / "model.safetensors")  # without a config of its own
     with pytest.raises(ValueError, match=r"builtins\.print is not a torch\.nn\.Module"):
         run(folder, tmp_path)

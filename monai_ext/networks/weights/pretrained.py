@@ -3,31 +3,21 @@
 from __future__ import annotations
 
 import inspect
-import logging
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from monai_ext.networks.weights.folder import read_model, write_model
+from monai_ext.networks.weights.hub import AUTOENCODERS, locate
 from monai_ext.networks.weights.infer_config import infer_config
-from monai_ext.networks.weights.state_dicts import HIDDEN_ARGUMENTS, StateDict, load_strictly, unwrap
+from monai_ext.networks.weights.state_dicts import HIDDEN_ARGUMENTS, StateDict, check_fit, load_strictly, unwrap
 
 __all__: list[str] = []
 
-logger = logging.getLogger(__name__)
-
 Network = TypeVar("Network", bound="PretrainedMixin")
-
-# name: repository, file, licence
-PUBLISHED = {
-    "maisi-v1": ("nvidia/NV-Generate-CT", "models/autoencoder_v1.pt", "the NVIDIA Open Model License"),
-    "maisi-mask": ("nvidia/NV-Generate-CT", "models/mask_generation_autoencoder.pt", "the NVIDIA Open Model License"),
-    "maisi-v2": ("nvidia/NV-Generate-MR", "models/autoencoder_v2.pt", "a non-commercial licence"),
-}
 
 
 class PretrainedMixin(nn.Module):
@@ -51,15 +41,22 @@ class PretrainedMixin(nn.Module):
             config = infer_config(state, kwargs, weights)
         if unknown := sorted(config.keys() - _arguments(cls)):
             raise ValueError(f"{weights} is not a saved {cls.__name__}: its config has {', '.join(unknown)}.")
+        inspect.signature(cls).bind_partial(**kwargs)  # A misspelt argument is the caller's mistake, not the file's.
+        arguments = {**config, **kwargs}
+        check_fit(cls, {name: value for name, value in arguments.items() if name != "spatial_group"}, state, weights)
         # The initial weights are thrown away, so drawing them shouldn't move the caller's random numbers.
         with torch.random.fork_rng(devices=[]):
-            network = cls(**{**config, **kwargs})
+            network = cls(**arguments)
         load_strictly(network, state, weights)
         return network.eval()
 
     def save_pretrained(self, folder: str | os.PathLike) -> None:
-        """Write `config.json` and `model.safetensors` into `folder`, for `from_pretrained`."""
-        write_model(folder, self.state_dict(), self.config)
+        """
+        Write `config.json` and `model.safetensors` into `folder`, for `from_pretrained`.
+
+        A weight that is parametrized, pruned or normalised is saved as the plain weight that it amounts to.
+        """
+        write_model(folder, self, self.config)
 
     def load_weights(self, weights: str | os.PathLike) -> None:
         """
@@ -94,27 +91,5 @@ def _arguments(cls: type) -> set[str]:
 
 
 def _read(weights: str | os.PathLike) -> tuple[StateDict, dict[str, Any] | None]:
-    content, config = read_model(_locate(weights))
+    content, config = read_model(locate(weights, AUTOENCODERS))
     return unwrap(content, weights), config
-
-
-def _locate(weights: str | os.PathLike) -> Path:
-    if not isinstance(weights, str | os.PathLike) or weights == "":
-        raise ValueError(f"weights must be a folder, a file or one of {', '.join(PUBLISHED)}, but is {weights!r}.")
-    path = Path(weights).expanduser()
-    if path.exists():
-        return path
-    if str(weights) not in PUBLISHED:
-        raise FileNotFoundError(f"{weights} is not a file, a folder or one of {', '.join(PUBLISHED)}.")
-
-    from huggingface_hub import hf_hub_download  # slow to import, and seldom needed
-
-    repository, file, licence = PUBLISHED[str(weights)]
-    logger.info("%s is NVIDIA's, under %s: see https://huggingface.co/%s", weights, licence, repository)
-    try:
-        return Path(hf_hub_download(repository, file))
-    except Exception as error:  # the hub's errors share no base class
-        raise OSError(
-            f"{weights} could not be downloaded ({type(error).__name__}). Fetch {file} from "
-            f"https://huggingface.co/{repository} another way, and give its path instead."
-        ) from error

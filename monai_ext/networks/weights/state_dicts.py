@@ -1,57 +1,29 @@
-"""Reading weights in the layouts that MAISI checkpoints come in, and loading them strictly."""
+"""State dicts in the layouts that MAISI checkpoints come in, and loading them strictly."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-import os
-import pickle
 import re
 import warnings
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import nn
 
+from monai_ext.networks.weights.files import read_file  # noqa: F401
+
 __all__ = ["weights_id"]
 
-StateDict = dict[str, torch.Tensor]
+StateDict = Mapping[str, torch.Tensor]
 
 # Constructor arguments that change the numbers, but leave no trace in the weights' names and shapes.
 HIDDEN_ARGUMENTS = ("norm_num_groups", "norm_eps", "use_convtranspose")
 
-_WRAPPERS = ("unet_state_dict", "state_dict", "model")
+_WRAPPERS = ("unet_state_dict", "controlnet_state_dict", "state_dict", "model")
 # Path components that wrappers add: DistributedDataParallel, torch.compile, and the nesting of convolutions.
 _WRAPPER_NAMES = frozenset({"module", "_orig_mod", "conv"})
-
-
-def is_safetensors(path: Path) -> bool:
-    """Tell by the content: files in a hub cache have no extension."""
-    with path.open("rb") as file:
-        return file.read(9)[8:] == b"{"
-
-
-def read_file(path: str | os.PathLike) -> Any:
-    """Read a safetensors or PyTorch file onto the CPU, without running any code that it holds."""
-    path = Path(path)
-    try:
-        if is_safetensors(path):
-            return safetensors.torch.load(path.read_bytes())
-        with path.open("rb") as file:
-            return torch.load(file, map_location="cpu", weights_only=True)
-    except (FileNotFoundError, PermissionError, IsADirectoryError):
-        raise
-    except Exception as error:  # a damaged file fails in many ways
-        refused = isinstance(error, pickle.UnpicklingError) and re.search(r"GLOBAL (\S+)", str(error))
-        if refused:
-            raise ValueError(
-                f"{path} holds a pickled {refused[1]}, and loading it could run code. "
-                "If you trust the file, load it yourself and save only its state dict."
-            ) from error
-        raise ValueError(f"{path} is not a weights file, or is damaged. Download or save it again.") from error
 
 
 def unwrap(checkpoint: Any, source: object) -> StateDict:
@@ -66,7 +38,7 @@ def unwrap(checkpoint: Any, source: object) -> StateDict:
             f"{source} holds no weights: neither a state dict, nor one under {', '.join(_WRAPPERS)}. "
             f"Its keys are: {_some(checkpoint) or 'none'}."
         )
-    return dict(checkpoint)
+    return checkpoint
 
 
 def plain_key(key: str) -> str:
@@ -78,9 +50,39 @@ def plain_key(key: str) -> str:
 
 def load_strictly(network: nn.Module, state: StateDict, source: object) -> None:
     """Load `state`, however its keys are spelled. Unless all of it fits, raise and leave `network` as it was."""
+    found, unused = _match(network, state, source)
+    if unused:  # old attention blocks stored this projection whether or not they applied it
+        warnings.warn(f"This network has include_fc=False, so these go unused: {_some(unused)}.", stacklevel=3)
+    network.load_state_dict(found)
+
+
+def check_fit(build: Callable[..., nn.Module], arguments: Mapping[str, Any], state: StateDict, source: object) -> None:
+    """
+    Raise unless `state` fits the network that `build(**arguments)` would make, without allocating that network.
+
+    The arguments come from a file, so they may ask for more memory than any machine has.
+    """
+    # Even without storage, a million blocks would take an hour to make. Each has a tensor or more.
+    for name in ("num_res_blocks", "transformer_num_layers", "num_channels", "conditioning_embedding_num_channels"):
+        values = arguments.get(name, [])
+        values = values if isinstance(values, list | tuple) else [values]
+        blocks = len(values) if name.endswith("channels") else sum(each for each in values if isinstance(each, int))
+        if blocks > len(state):
+            raise ValueError(f"{name} asks for {blocks:,} blocks, but {source} holds only {len(state)} tensors.")
+    try:
+        with torch.device("meta"):
+            outline = build(**arguments)
+    except (TypeError, RuntimeError, OverflowError, IndexError, ZeroDivisionError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"No network can be built from the arguments for {source}: {reason}") from error
+    _match(outline, state, source)
+
+
+def _match(network: nn.Module, state: StateDict, source: object) -> tuple[StateDict, list[str]]:
+    """`state` under the keys of `network`, and the keys that may go unused. Raises if anything else doesn't fit."""
     wanted = network.state_dict()
     names = {plain_key(key): key for key in wanted}
-    found: StateDict = {}
+    found: dict[str, torch.Tensor] = {}
     unexpected, unused = [], []
     for key, value in state.items():
         name = key if key in wanted else names.get(plain_key(key))
@@ -89,7 +91,7 @@ def load_strictly(network: nn.Module, state: StateDict, source: object) -> None:
         elif name is None or name in found:
             unexpected.append(key)
         else:
-            found[name] = value
+            found[name] = value.as_subclass(torch.Tensor)
 
     problems = {
         "missing": [key for key in wanted if key not in found],
@@ -104,9 +106,7 @@ def load_strictly(network: nn.Module, state: StateDict, source: object) -> None:
     if any(problems.values()):
         lines = "".join(f"\n  {len(keys)} {what}: {_some(keys)}" for what, keys in problems.items() if keys)
         raise ValueError(f"The weights in {source} don't fit this {type(network).__name__}. Keys:{lines}")
-    if unused:  # old attention blocks stored this projection whether or not they applied it
-        warnings.warn(f"This network has include_fc=False, so these go unused: {_some(unused)}.", stacklevel=3)
-    network.load_state_dict(found)
+    return found, unused
 
 
 def weights_id(autoencoder: nn.Module) -> str:
@@ -117,11 +117,16 @@ def weights_id(autoencoder: nn.Module) -> str:
     digest, so the way it is computed must never change.
     """
     config: Any = autoencoder.config
-    digest = hashlib.sha256(json.dumps([float(config[name]) for name in HIDDEN_ARGUMENTS]).encode())
-    for key, value in sorted((plain_key(key), value) for key, value in autoencoder.state_dict().items()):
-        digest.update(json.dumps([key, list(value.shape)]).encode())
-        digest.update(value.to("cpu", torch.float32).numpy().astype("<f4").tobytes())
-    return digest.hexdigest()
+    return digest(autoencoder.state_dict(), [float(config[name]) for name in HIDDEN_ARGUMENTS])
+
+
+def digest(state: StateDict, arguments: Any = None) -> str:
+    """A SHA-256 digest of some weights, however their keys are spelled, and of `arguments` that JSON can hold."""
+    result = hashlib.sha256(json.dumps(arguments).encode())
+    for key in sorted(state, key=plain_key):
+        result.update(json.dumps([plain_key(key), list(state[key].shape)]).encode())
+        result.update(state[key].to("cpu", torch.float32).numpy().astype("<f4").tobytes())
+    return result.hexdigest()
 
 
 def _some(keys: Iterable[object], limit: int = 6) -> str:

@@ -1,0 +1,129 @@
+"""NVIDIA's published models: where their files are, what goes with them, and how they are downloaded."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from monai_ext.networks.weights.folder import WEIGHTS_FILE
+
+__all__: list[str] = []
+
+logger = logging.getLogger(__name__)
+
+_CT, _MR, _BRAIN = "nvidia/NV-Generate-CT", "nvidia/NV-Generate-MR", "nvidia/NV-Generate-MR-Brain"
+
+
+@dataclass(frozen=True)
+class HubFile:
+    """A weights file in a repository of the Hugging Face Hub."""
+
+    repository: str
+    file: str
+
+    @property
+    def is_non_commercial(self) -> bool:
+        return self.repository == _MR
+
+
+@dataclass(frozen=True)
+class PublishedDenoiser(HubFile):
+    """
+    Attributes:
+        autoencoder: the name of the autoencoder whose latents it models.
+        scheduler: `"rflow"` or `"ddpm"`.
+        guidance_scale: the strength of classifier-free guidance that NVIDIA samples it with.
+        defaults: the size and conditions that NVIDIA samples it with.
+    """
+
+    autoencoder: str
+    scheduler: str
+    guidance_scale: float
+    defaults: Mapping[str, Any] = field(hash=False)
+
+
+AUTOENCODERS = {
+    "maisi-v1": HubFile(_CT, "models/autoencoder_v1.pt"),
+    "maisi-mask": HubFile(_CT, "models/mask_generation_autoencoder.pt"),
+    "maisi-v2": HubFile(_MR, "models/autoencoder_v2.pt"),
+}
+DENOISERS = {
+    "rflow-ct": PublishedDenoiser(
+        _CT,
+        "models/diff_unet_3d_rflow-ct.pt",
+        autoencoder="maisi-v1",
+        scheduler="rflow",
+        guidance_scale=0.0,
+        defaults={"modality": "ct", "size": [256, 256, 128], "spacing": [1.7, 1.7, 2.0]},
+    ),
+    "ddpm-ct": PublishedDenoiser(
+        _CT,
+        "models/diff_unet_3d_ddpm-ct.pt",
+        autoencoder="maisi-v1",
+        scheduler="ddpm",
+        guidance_scale=0.0,
+        defaults={
+            "modality": "ct",
+            "size": [256, 256, 128],
+            "spacing": [1.0, 1.0, 0.75],
+            "top_region_index": [0, 1, 0, 0],
+            "bottom_region_index": [0, 0, 1, 0],
+        },
+    ),
+    "rflow-mr": PublishedDenoiser(
+        _MR,
+        "models/diff_unet_3d_rflow-mr.pt",
+        autoencoder="maisi-v2",
+        scheduler="rflow",
+        guidance_scale=15.0,
+        defaults={"modality": "mri_t1", "size": [128, 256, 256], "spacing": [1.25, 1.0, 1.0]},
+    ),
+    "rflow-mr-brain": PublishedDenoiser(
+        _BRAIN,
+        "models/diff_unet_3d_rflow-mr-brain_v1.pt",
+        autoencoder="maisi-v1",
+        scheduler="rflow",
+        guidance_scale=2.0,
+        defaults={"modality": "mri_t1", "size": [256, 256, 128], "spacing": [0.94, 0.94, 1.36]},
+    ),
+}
+#: Each has the name of the denoiser that it steers.
+CONTROLNETS = {name: HubFile(_CT, f"models/controlnet_3d_{name}.pt") for name in ("rflow-ct", "ddpm-ct")}
+
+
+def published_name(weights: object, published: Mapping[str, HubFile]) -> str | None:
+    """The key of `published` that `weights` stands for, if any. A file or saved model of that name comes first."""
+    name, path = str(weights).lower(), Path(str(weights))
+    return name if name in published and not path.is_file() and not (path / WEIGHTS_FILE).exists() else None
+
+
+def locate(weights: str | os.PathLike, published: Mapping[str, HubFile]) -> Path:
+    """The path of a folder, of a file, or of one of the `published` models, which is downloaded if need be."""
+    if not isinstance(weights, str | os.PathLike) or weights == "":
+        raise ValueError(f"weights must be a folder, a file or one of {', '.join(published)}, but is {weights!r}.")
+    if name := published_name(weights, published):
+        return _download(name, published[name])
+    if not (path := Path(weights).expanduser()).exists():
+        raise FileNotFoundError(f"{weights} is not a file, a folder or one of {', '.join(published)}.")
+    return path
+
+
+def _download(name: str, model: HubFile) -> Path:
+    from huggingface_hub import hf_hub_download  # slow to import, and seldom needed
+
+    page = f"https://huggingface.co/{model.repository}"
+    if model.is_non_commercial:
+        logger.warning("%s is NVIDIA's, under a non-commercial licence: see %s", name, page)
+    else:
+        logger.info("%s is NVIDIA's, under the NVIDIA Open Model License: see %s", name, page)
+    try:
+        return Path(hf_hub_download(model.repository, model.file))
+    except Exception as error:  # the hub's errors share no base class
+        raise OSError(
+            f"{name} could not be downloaded ({type(error).__name__}). Fetch {model.file} from {page} another way, "
+            "and give its path instead."
+        ) from error

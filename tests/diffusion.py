@@ -1,0 +1,63 @@
+"""Tiny denoisers with random weights, and a sampling loop that uses MONAI alone."""
+
+from functools import partial
+
+import torch
+from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import DiffusionModelUNetMaisi
+from monai.networks.schedulers import RFlowScheduler
+
+from monai_ext.networks.denoiser import define, define_scheduler
+from monai_ext.networks.diffusion_model import DiffusionModel
+
+CPU = torch.device("cpu")
+#: The arguments that a denoiser and its ControlNet share.
+LEVELS = {
+    "spatial_dims": 3,
+    "in_channels": 4,
+    "num_channels": [4, 8],
+    "num_res_blocks": 1,
+    "attention_levels": [False, False],
+    "num_head_channels": 4,
+    "norm_num_groups": 2,
+    "num_class_embeds": 16,
+    "include_fc": True,
+}
+DENOISER = partial(DiffusionModelUNetMaisi, **LEVELS, out_channels=4, include_spacing_input=True)
+
+
+def randomised(network):
+    """Without the zeros that MONAI starts some layers with, which would make the output 0."""
+    for parameter in network.parameters():
+        if parameter.ndim > 1 and not parameter.any():
+            torch.nn.init.normal_(parameter, std=parameter[0].numel() ** -0.5)
+    return network.eval()
+
+
+def diffusion_model(denoiser=DENOISER, scheduler="rflow", seed=0):
+    torch.manual_seed(seed)
+    model = randomised(DiffusionModel(define("denoiser", denoiser), define_scheduler(scheduler), CPU))
+    model.set_scale_factor(0.8)
+    return model
+
+
+@torch.no_grad()
+def monai_latent(denoiser, noise, steps, label, spacing, guidance=0, controlnet=None, mask=None):
+    """The scaled latent that rectified flow reaches from `noise`."""
+    scheduler = RFlowScheduler(use_discrete_timesteps=False, use_timestep_transform=True, scale=1.4)
+    scheduler.set_timesteps(steps, input_img_size_numel=noise[0, 0].numel())
+
+    def predict(x, time, label):
+        inputs = {"timesteps": torch.tensor([float(time)]), "class_labels": torch.tensor([label])}
+        if controlnet is not None:
+            planes = torch.cat([mask.long() // 2**bit % 2 for bit in range(8)], 1).float()
+            down, middle = controlnet(x, controlnet_cond=planes, **inputs)
+            inputs.update(down_block_additional_residuals=down, mid_block_additional_residual=middle)
+        return denoiser(x, spacing_tensor=100 * torch.tensor([spacing], dtype=torch.float32), **inputs)
+
+    x = noise
+    for time, following in zip(scheduler.timesteps, [*scheduler.timesteps[1:], 0], strict=True):
+        velocity = predict(x, time, label)
+        if guidance:
+            velocity = (1 - guidance) * predict(x, time, 0) + guidance * velocity
+        x = scheduler.step(velocity, time, x, following)[0]
+    return x
