@@ -128,9 +128,7 @@ class ControlNetModel(nn.Module):
             config = {"controlnet": _describe_bare_file(state, denoiser, weights)}
             state = without_unused_projections(state, config["controlnet"], weights)
         elif "controlnet" not in config:
-            raise ValueError(
-                f"{weights} is not a ControlNet. Name a folder that train_controlnet wrote."
-            )
+            raise ValueError(f"{weights} is not a ControlNet. Name a folder that train_controlnet wrote.")
         check_definition(config["controlnet"], state, weights)
         with torch.random.fork_rng(devices=[]):  # The initial weights are thrown away.
             controlnet = cls(config["controlnet"], device)

@@ -17,7 +17,7 @@ from torch.nn.functional import l1_loss
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.training.recipe import Item, Recipe
 from monai_ext.utils.arguments import check_amount, integer
-from monai_ext.workflows.pictures import draw, image_planes, latent_planes
+from monai_ext.utils.pictures import draw, image_planes, latent_planes
 
 __all__ = ["AutoencoderLosses"]
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from monai_ext.networks.diffusion_model import DiffusionModel
 from monai_ext.training.recipe import Item, Recipe
-from monai_ext.workflows.pictures import draw, image_planes, latent_planes
+from monai_ext.utils.pictures import draw, image_planes, latent_planes
 
 __all__: list[str] = []
 

@@ -21,8 +21,8 @@ from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.geometry import Geometry
 from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.utils.files import atomic_path
+from monai_ext.utils.pictures import draw, error_planes, image_planes, save_picture
 from monai_ext.workflows.metrics import compare
-from monai_ext.workflows.pictures import draw, error_planes, image_planes, save_picture
 from monai_ext.workflows.pipeline import Job, on_main, run_jobs
 from monai_ext.workflows.preflight import check_budget, image_shapes, list_scans, load_autoencoder, output_paths
 from monai_ext.workflows.report import FailedInputsError

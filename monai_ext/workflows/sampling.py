@@ -19,7 +19,7 @@ from monai_ext.networks.diffusion_model import DiffusionModel
 from monai_ext.networks.weights.state_dicts import weights_id
 from monai_ext.training.batches import derive_seed
 from monai_ext.utils.arguments import integer, per_axis
-from monai_ext.workflows.pictures import draw, image_planes, save_picture
+from monai_ext.utils.pictures import draw, image_planes, save_picture
 from monai_ext.workflows.preflight import check_budget, load_autoencoder
 from monai_ext.workflows.runtime import Runtime
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from monai_ext.workflows.pictures import draw, error_planes, image_planes, latent_planes
+from monai_ext.utils.pictures import draw, error_planes, image_planes, latent_planes
 
 
 def test_planes_are_turned_as_radiologists_see_them():
