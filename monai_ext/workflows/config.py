@@ -1,58 +1,55 @@
-"""What bundle configs call to fail as clearly as the commands do."""
+"""The packaged bundle, and what its configs call to fail as clearly as the commands do."""
 
 from __future__ import annotations
 
-import difflib
 import inspect
-import json
-import logging
-import re
 import shutil
 import sys
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
+from types import TracebackType
 from typing import Any, NoReturn
 
 import yaml
 from monai.bundle import ConfigParser
 
+from monai_ext.utils.status import exit_status
+from monai_ext.workflows.config_checks import (
+    Requirement,
+    check_job,
+    check_paths,
+    check_required_keys,
+    check_unknown_keys,
+)
 from monai_ext.workflows.report import FailedInputsError
 
 __all__ = ["check_keys", "copy_bundle", "run_job"]
 
-logger = logging.getLogger(__name__)
-
 BUNDLE = Path(__file__).parents[1] / "bundle"
 
 
-def check_keys(required: Sequence[str | Sequence[str]] = ()) -> None:
+def check_keys(required: Sequence[Requirement] = ()) -> None:
     """
     Refuse a mistyped or missing key of the config that is being run. List it under that config's ``initialize``.
 
     MONAI adds whatever the command line names, so ``--num_split 4`` would change nothing and say nothing. A key counts
-    as mistyped if it holds a plain value, nothing refers to it, and none of the packaged configs has it.
+    as mistyped if it holds a plain value, nothing refers to it, and none of the packaged configs has it. A path with a
+    ``#`` is refused too, because MONAI changes it.
+
+    From the command line, a component that later refuses its arguments ends the run with its message and status 2.
 
     Args:
-        required: keys that must not be null. Of a list in their place, one is enough.
+        required: keys that must not be null. Of a list in their place, one is enough. ``{block: list}`` asks for one
+            of the list only as long as that block refers to it, so that the block can be replaced.
     """
-    config = _running_config()
-    used = {*re.findall(r"@(\w+)", json.dumps(config, default=str)), "bundle_root"}
-    packaged = [yaml.safe_load(file.read_bytes()) for file in (BUNDLE / "configs").glob("*.yaml")]
-    plain = sorted(key for key, value in config.items() if not key.startswith("_") and _is_plain(value))
-    keys = [key for key in plain if key in used]
-    for key in plain:
-        if key in used or any(key in other for other in packaged if "run" not in other):  # An overlay serves several.
-            continue
-        if not any(key in other for other in packaged):
-            close = difflib.get_close_matches(key, keys, n=1)
-            hint = f"Did you mean `{close[0]}`?" if close else f"Its keys are: {', '.join(keys)}."
-            _stop(ValueError(f"This config has no key `{key}`. {hint}"), 2)
-        logger.warning("This config doesn't use the key `%s`.", key)
-    for choice in required:
-        names = [choice] if isinstance(choice, str) else choice
-        if all(config.get(name) in (None, "") for name in names):
-            flags = " or ".join(f"`--{name} VALUE`" for name in names)
-            _stop(ValueError(f"The key `{'` or `'.join(names)}` is missing. Set it in the config, or add {flags}."), 2)
+    parser = _running_parser()
+    if _is_command_line():
+        sys.excepthook = partial(_report_refusal, sys.excepthook)
+    check_unknown_keys(parser.get(), _packaged_configs())
+    check_required_keys(parser.get(), required)
+    check_job(parser.get())
+    check_paths(parser, sys.argv if _is_command_line() else [])
 
 
 def run_job(job: Callable[[], Any]) -> Any:
@@ -62,7 +59,7 @@ def run_job(job: Callable[[], Any]) -> Any:
     except FailedInputsError as error:
         _stop(error, 1)
     except (ValueError, OSError) as error:
-        _stop(error, 2)
+        _stop(error, exit_status(error))
 
 
 def copy_bundle(folder: str | Path) -> Path:
@@ -79,25 +76,56 @@ def copy_bundle(folder: str | Path) -> Path:
     return folder
 
 
-def _running_config() -> dict[str, Any]:
-    """MONAI gives a component no way to ask for the config that it is part of, except by being called from it."""
+def edited_arguments(block: str, definition: Any) -> dict[str, Any]:
+    """The keywords of a `functools.partial` whose values no packaged config gives them in the block of this name."""
+    packaged = [config[block] for config in _packaged_configs() if isinstance(config.get(block), dict)]
+
+    def is_packaged(name: str, value: Any) -> bool:
+        value = list(value) if isinstance(value, tuple) else value
+        return any(name in other and (other[name] == value or str(other[name]).startswith("@")) for other in packaged)
+
+    return {name: value for name, value in getattr(definition, "keywords", {}).items() if not is_packaged(name, value)}
+
+
+@cache
+def _packaged_configs() -> list[dict[str, Any]]:
+    return [yaml.safe_load(file.read_bytes()) for file in (BUNDLE / "configs").glob("*.yaml")]
+
+
+def _running_parser() -> ConfigParser:
+    """
+    The parser that is building the calling component.
+
+    The stack is the only way to it. In a config, the reference ``"@"`` to the whole is circular, and the macro ``"%"``
+    copies the whole, whose components MONAI then builds a second time.
+    """
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if isinstance(parser := frame.f_locals.get("self"), ConfigParser):
-            return parser.get()
+            return parser
     raise RuntimeError("check_keys works only as a component of a bundle config.")
 
 
-def _is_plain(value: Any) -> bool:
-    """Expressions and components may be there for `--run_id` or `--net_id` to name."""
-    if isinstance(value, list):
-        return all(map(_is_plain, value))
-    return not isinstance(value, dict) and not str(value).startswith("$")
+def _is_command_line() -> bool:
+    return getattr(sys.modules["__main__"].__spec__, "name", None) == "monai.bundle.__main__"
+
+
+def _report_refusal(
+    otherwise: Callable[..., Any], kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+) -> None:
+    """A `sys.excepthook` that takes a component's refusal out of the `RuntimeError` in which MONAI wraps it."""
+    cause = error.__cause__
+    if kind is RuntimeError and isinstance(cause, ValueError | OSError):
+        _stop(cause, exit_status(cause))
+    if kind is RuntimeError and isinstance(cause, TypeError) and "unexpected keyword argument" in str(cause):
+        _stop(cause, exit_status(cause))
+    otherwise(kind, error, traceback)
 
 
 def _stop(error: Exception, status: int) -> NoReturn:
     """Under ``python -m monai.bundle``, the message would be buried in the middle of several tracebacks."""
-    if getattr(sys.modules["__main__"].__spec__, "name", None) == "monai.bundle.__main__":
-        print(f"error: {error}", file=sys.stderr)
+    if _is_command_line():
+        # Not sys.stderr: torch.distributed's own hook replaces that with a buffer, which an exit would lose.
+        print(f"error: {error}", file=sys.__stderr__)
         raise SystemExit(status)
     raise error

@@ -7,11 +7,14 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
+from fire.parser import DefaultParseValue
 from monai import bundle
 
 from monai_ext.workflows import copy_bundle, reconstruct
 from monai_ext.workflows.config import BUNDLE
+from monai_ext.workflows.config_checks import check_paths
 from tests.encoding import assert_equal_images, cached, encode, saved_autoencoder, weights
+from tests.reference import SMALL, assert_equal, build, monai_twin, volume
 from tests.scans import write_json, write_scan, write_scans
 
 CONFIGS = BUNDLE / "configs"
@@ -64,6 +67,55 @@ def test_a_key_of_another_config_is_a_warning(caplog):
     ]
 
 
+def test_a_mistyped_block_is_a_warning(caplog):
+    with pytest.raises(RuntimeError):
+        run("encode", preprocesing="$None", my_job="$None")
+    assert [message for message in caplog.messages if "Nothing refers" in message] == [
+        "Nothing refers to the key `preprocesing`. Did you mean `preprocessing`?"
+    ]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"cache_dir": "study#2"},
+        {"cache_dir": "@mine", "mine": "study#2"},
+        {"cache_dir": "$'study#2'"},
+        {"cache_dir": "cache", "job#cache_dir": "study#2"},
+        {"cache_dir": "cache", "datalist": ["study#2"]},
+    ],
+)
+def test_a_path_that_monai_would_change_is_refused_with_a_spelling_that_works(keys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    others = {
+        "dataset_dir": write_scan(tmp_path / "scans/a.nii").parent,
+        "modality": "ct",
+        "weights": weights(tmp_path),
+    }
+    with pytest.raises(RuntimeError) as failure:
+        run("encode", **others, **keys)
+    message, spelling, _ = str(failure.value.__cause__).split('"')
+    assert "would be study::2 and not study#2" in message
+    if keys == {"cache_dir": "study#2"}:
+        run("encode", **others, cache_dir=spelling)
+        assert len(list(tmp_path.glob("study#2/entries/*"))) == 1
+    assert not (tmp_path / "study::2").exists()
+
+
+def test_an_existing_folder_with_two_colons_is_used(tmp_path):
+    scans = write_scan(tmp_path / "a::b/a.nii").parent
+    run("encode", dataset_dir=scans, modality="ct", weights=weights(tmp_path), cache_dir=tmp_path / "cache")
+    assert len(cached(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("typed", [["--cache_dir", "study#2"], ["--cache-dir=study#2"]])
+def test_a_path_that_the_command_line_cuts_short_is_refused(typed):
+    parser = bundle.ConfigParser({"cache_dir": DefaultParseValue("study#2")})
+    parser.parse()
+    with pytest.raises(ValueError, match="would be study and not study#2"):
+        check_paths(parser, ["run", *typed])
+
+
 def test_a_copy_never_overwrites_an_edit(tmp_path):
     copy_bundle(copy_bundle(tmp_path))
     assert (tmp_path / "configs/encode.yaml").read_text() == (CONFIGS / "encode.yaml").read_text()
@@ -90,8 +142,32 @@ def test_monai_verifies_and_exports_the_network(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("step", ["encode", "decode"])
+def test_an_onnx_export_gives_monais_result(step, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+
+    class Step(torch.nn.Module):
+        def __init__(self, network):
+            super().__init__()
+            self.network = network
+
+        def forward(self, x):
+            return getattr(self.network, step)(x)
+
+    network = build(SMALL, num_splits=2).eval()
+    x = volume(1, 1, 16, 24, 8) if step == "encode" else volume(1, network.latent_channels, 4, 6, 2)
+    torch.onnx.export(Step(network).eval(), (x,), tmp_path / "model.onnx", input_names=["x"], dynamo=True)
+    other = 2 * x.flip(2)  # not the input that was traced
+    results = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": other.numpy()})
+    with torch.no_grad():
+        expected = Step(monai_twin(network))(other)
+    assert_equal(list(map(torch.from_numpy, results)), list(expected) if step == "encode" else [expected])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("key", "status", "last"), [("--modality", 1, "scan_0.nii.gz"), ("--modalty", 2, "`modality`?")]
+    ("key", "status", "last"),
+    [("--modality", 1, "scan_0.nii.gz"), ("--modalty", 2, "`modality`?"), ("--grid", 2, "it is 'ct'.")],
 )
 def test_the_command_line_ends_with_the_message_and_the_status(key, status, last, tmp_path):
     write_scans(tmp_path / "scans", 2)[0].write_bytes(b"")
