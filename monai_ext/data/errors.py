@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from nibabel.spatialimages import HeaderDataError
 
-__all__ = ["CacheError", "DamageError", "ScanError", "naming"]
+__all__ = ["CacheError", "DamageError", "MissingLibraryError", "ScanError", "naming", "too_few_voxels"]
 
 
 class ScanError(ValueError):
     """One scan can't be used. The message names the file and the cause."""
+
+
+class MissingLibraryError(ScanError):
+    """A scan's format needs an optional library that isn't installed."""
 
 
 class CacheError(ValueError):
@@ -24,9 +28,17 @@ class DamageError(CacheError):
     """A file of a latent cache doesn't hold what was written to it."""
 
 
+def too_few_voxels(path: Path, shape: Sequence[int]) -> ScanError:
+    """The error for a file that holds fewer voxels than its header claims."""
+    return ScanError(
+        f"{path} is truncated, or its header is wrong: it claims {'×'.join(map(str, shape))} voxels, which is more "
+        "than the file holds. Copy or convert it again."
+    )
+
+
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Turn whatever the system and the libraries raise about a file into a `ScanError` that names it."""
+def naming(path: Path, *also: type[Exception]) -> Iterator[None]:
+    """Turn what the system and the libraries raise about a file, and `also`, into a `ScanError` that names it."""
     try:
         yield
     except ScanError:
@@ -36,7 +48,11 @@ def naming(path: Path) -> Iterator[None]:
         raise ScanError(f"{path} {missing}.") from error
     except EOFError as error:
         raise ScanError(f"{path} is truncated. Copy or download it again.") from error
-    except (OSError, ValueError, RuntimeError, HeaderDataError, zlib.error) as error:
+    except (OSError, ValueError, RuntimeError, HeaderDataError, zlib.error, *also) as error:
         # ITK puts the place in its own source first, and the cause last.
         cause = (str(error).strip() or repr(error)).splitlines()[-1]
-        raise ScanError(f"{path} can't be read, and may be truncated or damaged: {cause}") from error
+        if getattr(error, "errno", None):
+            raise ScanError(f"{path} can't be read: {cause}") from error
+        raise ScanError(
+            f"{path} can't be read, and may be truncated or damaged: {cause.rstrip('.')}. Copy or convert it again."
+        ) from error

@@ -3,31 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
-__all__ = ["MODALITIES", "is_ct", "parse_modality"]
+from monai_ext.utils.modalities import MODALITIES
 
-#: Each modality's class label in NVIDIA's diffusion models.
-MODALITIES = {
-    "ct": 1,
-    "ct_wo_contrast": 2,
-    "ct_contrast": 3,
-    "mri": 8,
-    "mri_t1": 9,
-    "mri_t2": 10,
-    "mri_flair": 11,
-    "mri_pd": 12,
-    "mri_dwi": 13,
-    "mri_adc": 14,
-    "mri_ssfp": 15,
-    "mri_mra": 16,
-    "mri_t1c": 17,
-    "mri_swi": 20,
-    "mri_t1_skull_stripped": 29,
-    "mri_t2_skull_stripped": 30,
-    "mri_flair_skull_stripped": 31,
-    "mri_swi_skull_stripped": 32,
-    "mri_mra_skull_stripped": 33,
-}
+__all__ = ["MODALITIES", "is_ct", "join_modalities", "parse_modalities", "parse_modality"]
 
 _SPELLINGS = {"mr": "mri", "t1w": "t1", "t2w": "t2", "t1ce": "t1c", "t1gd": "t1c"}
 
@@ -44,6 +25,21 @@ def parse_modality(text: str | None) -> str:
         if candidate in MODALITIES:
             return candidate
     raise ValueError(f"the modality {text!r} is unknown. Use one of: {', '.join(MODALITIES)}.")
+
+
+def parse_modalities(text: str | None) -> list[str]:
+    """The names for a comma-separated list of spellings, such as ``"T1w, FLAIR"``."""
+    return [parse_modality(part.strip()) for part in (join_modalities(text) or "").split(",")]
+
+
+def join_modalities(value: Any) -> str | None:
+    """One comma-separated text for a modality, a list of them, or the Decathlon's ``{"0": "T2", "1": "ADC"}``."""
+    if isinstance(value, Mapping):
+        # The keys are the channels' numbers, in any order. Comparing their lengths first puts "10" after "9".
+        value = [value[key] for key in sorted(value, key=lambda key: (len(str(key)), str(key)))]
+    if isinstance(value, list | tuple):
+        return ", ".join(map(str, value))
+    return None if value is None else str(value)
 
 
 def is_ct(modality: str) -> bool:

@@ -97,7 +97,7 @@ def test_datalists_as_people_write_them(name, tmp_path):
         ("[\n'a.nii']", "line 2, column 1"),
         ('{"EchoTime": 0.03}', "lists no scans"),
         ('{"training": ["a.nii", {"img": "b.nii"}]}', 'entry 2 of "training".*"img"'),
-        ('[{"image": ["t1.nii", "t2.nii"]}]', "one path"),
+        ('[{"image": ["t1.nii", 2]}]', "list of paths"),
         ('[{"image": "a.nii", "age": 1}, {"image": "./a.nii", "age": 2}]', "again, with age 2"),
         ('[{"image": "a.nii", "modality": "ct"}, {"image": "a.nii", "modality": "mr"}]', "both as ct and as mr"),
     ],

@@ -123,7 +123,7 @@ def test_a_truncated_slice_is_refused(tmp_path):
 def test_without_the_extra_the_error_says_what_to_install(tmp_path, monkeypatch):
     convert(tmp_path / "a.mha")
     monkeypatch.setattr(itk, "optional_import", lambda name: (None, False))
-    with pytest.raises(ScanError, match=r"a\.mha.*pip install.*\[formats\]"):
+    with pytest.raises(ScanError, match=r"a\.mha.*pip install SimpleITK"):
         read(tmp_path)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_ext.data.io.files import split_suffix
+from monai_ext.data.modality import join_modalities
 from monai_ext.data.scan import Scan
 
 __all__ = ["DATALIST_SUFFIXES", "locate", "read_datalist", "section_name"]
@@ -39,22 +40,23 @@ def read_datalist(path: Path, dataset_dir: Path | None = None, share_modality: b
         share_modality: give the ``modality`` at the datalist's top level to the entries that name none.
     """
     document, folder = _parse(path), dataset_dir or path.parent
-    modality = _shared_modality(document) if share_modality and isinstance(document, dict) else None
+    shared = share_modality and isinstance(document, dict)
+    modality = join_modalities(_take(dict(document), "modality")) if shared else None
     scans = []
     for section, items in _sections(document, path):
         for number, item in enumerate(items, 1):
             fields = dict(item) if isinstance(item, dict) else {"image": item}
             image = _take(fields, "image")
-            if isinstance(image, list) and len(image) == 1:
-                image = image[0]
-            if not isinstance(image, str) or not image.strip():
+            names = image if isinstance(image, list) else [image]
+            if not names or not all(isinstance(name, str) and name.strip() for name in names):
                 raise ValueError(
-                    f'{path}: entry {number} of "{section}" must be a path, or have one path as its "image", '
-                    f"but it is {json.dumps(item, ensure_ascii=False)}."
+                    f'{path}: entry {number} of "{section}" must be a path, or have a path or a list of paths as its '
+                    f'"image", but it is {json.dumps(item, ensure_ascii=False)}.'
                 )
-            file = locate(image, folder)
-            own_modality = _take(fields, "modality")
-            scans.append(Scan(file, file.parent, own_modality or modality, (section,), fields, path, folder))
+            first, *others = files = [locate(name, folder) for name in names]
+            root = Path(os.path.commonpath([file.parent for file in files]))
+            own_modality = join_modalities(_take(fields, "modality"))
+            scans.append(Scan(first, root, own_modality or modality, (section,), fields, path, folder, tuple(others)))
     if not scans:
         raise ValueError(f'{path} lists no scans. A datalist looks like {{"training": [{{"image": "a.nii.gz"}}]}}.')
     return scans
@@ -110,13 +112,6 @@ def _sections(document: Any, path: Path) -> Iterator[tuple[str, list]]:
                     path,
                     key,
                 )
-
-
-def _shared_modality(document: dict) -> str | None:
-    """The Decathlon gives one modality per channel, as ``{"0": "CT"}``."""
-    modality = _take(dict(document), "modality")
-    values = list(modality.values()) if isinstance(modality, dict) else modality
-    return ", ".join(map(str, values)) if isinstance(values, list) else values
 
 
 def _take(fields: dict, name: str) -> Any:

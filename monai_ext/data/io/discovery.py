@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from monai_ext.data.io.datalist import DATALIST_SUFFIXES, read_datalist
-from monai_ext.data.io.files import VOXEL_SUFFIXES, is_dicom, sibling, split_suffix
-from monai_ext.data.modality import parse_modality
+from monai_ext.data.io.dicom_files import may_have_pixels
+from monai_ext.data.io.files import is_dicom, main_path, split_suffix
+from monai_ext.data.modality import join_modalities, parse_modalities
 from monai_ext.data.scan import Scan, common_root
 
 __all__ = ["Inputs", "find_scans"]
@@ -23,14 +25,13 @@ def find_scans(inputs: Inputs, modality: str | None = None, dataset_dir: str | o
 
     Args:
         inputs: files, folders (searched at any depth) and datalists.
-        modality: for every scan whose datalist entry names none.
+        modality: for every scan whose datalist entry names none. Several, for contrasts, are separated by commas.
         dataset_dir: the folder that a datalist's relative paths start from; by default the datalist's own.
     """
-    if modality:
-        parse_modality(modality)
+    if modality := join_modalities(modality):
+        parse_modalities(modality)
     names = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     base = Path(dataset_dir).expanduser().resolve() if dataset_dir else None
-    scans: dict[Path, Scan] = {}
     found = [scan for name in names for scan in _expand(Path(name).expanduser(), modality, base)]
     if not found:
         raise ValueError(
@@ -38,12 +39,10 @@ def find_scans(inputs: Inputs, modality: str | None = None, dataset_dir: str | o
             "NIfTI, MHA and NRRD files and DICOM series are looked for."
         )
     root = common_root(found)
-    for scan in found:
-        scan = replace(scan, path=_main_path(scan.path))
-        scans[scan.path] = _merge(scans[scan.path], scan) if scan.path in scans else scan
-    if root in scans:  # A DICOM series is named after its folder.
+    found = [replace(s, path=main_path(s.path), other_paths=tuple(map(main_path, s.other_paths))) for s in found]
+    if any(root in scan.paths for scan in found):  # A DICOM series is named after its folder.
         root = root.parent
-    ordered = (scans[path] for path in sorted(scans, key=str))
+    ordered = sorted(_each_once(found), key=lambda scan: str(scan.path))
     return [replace(scan, root=root, modality=scan.modality or modality) for scan in ordered]
 
 
@@ -70,24 +69,42 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
         if path.is_dir():
             if path.name != "lost+found":
                 yield from _walk(path, above | {real})
-        elif split_suffix(path.name)[1]:
-            yield path
-        elif not is_series and is_dicom(path):
-            is_series = True
-            yield folder
+        elif (has_suffix := bool(split_suffix(path.name)[1])) or not is_series:
+            if not is_dicom(path):
+                if has_suffix:
+                    yield path
+            elif not is_series and may_have_pixels(path):
+                is_series = True
+                yield folder
 
 
-def _main_path(path: Path) -> Path:
-    """The one path that stands for a scan of several files."""
-    if split_suffix(path.name)[1] in VOXEL_SUFFIXES:
-        return sibling(path, (".hdr", ".hdr.gz"))
-    return path.parent if is_dicom(path) and path.is_file() else path
+def _each_once(found: list[Scan]) -> list[Scan]:
+    """Merge the scans that were found more than once, by the same path or through links."""
+    real_folder = cache(os.path.realpath)
+    places = [
+        os.path.realpath(path) if path.is_dir() else os.path.join(real_folder(path.parent), path.name)
+        for path in (scan.path for scan in found)
+    ]
+    # A link to a file counts as a scan of its own unless that file was found too, since tools such as git-annex keep
+    # different scans with equal content as links to one blob.
+    known = set(places)
+    places = [target if os.path.islink(p) and (target := os.path.realpath(p)) in known else p for p in places]
+    scans: dict[str, Scan] = {}
+    # The path without links comes first, and gives the scan its name.
+    for place, scan in sorted(zip(places, found, strict=True), key=lambda pair: pair[0] != str(pair[1].path)):
+        scans[place] = _merge(scans[place], scan) if place in scans else scan
+    return list(scans.values())
 
 
 def _merge(first: Scan, second: Scan) -> Scan:
     """One scan that was listed twice, say in two sections."""
     if not (first.datalist and second.datalist):
         return second if second.datalist else first
+    if [*map(os.path.realpath, first.other_paths)] != [*map(os.path.realpath, second.other_paths)]:
+        raise ValueError(
+            f"{second.datalist} lists {second.path} again, with other contrasts. A scan is known by its first file: "
+            "keep one of the two entries, or start them with different files."
+        )
     for key in first.fields.keys() & second.fields.keys():
         if first.fields[key] != second.fields[key]:
             raise ValueError(
@@ -96,8 +113,10 @@ def _merge(first: Scan, second: Scan) -> Scan:
             )
     if first.modality and second.modality and first.checked_modality() != second.checked_modality():
         raise ValueError(f"{second.datalist} lists {second.path} both as {first.modality} and as {second.modality}.")
+    lists = [*first.other_datalists, (second.datalist, second.dataset_dir or second.datalist.parent)]
     return replace(
         first,
+        other_datalists=tuple(pair for pair in dict.fromkeys(lists) if pair != (first.datalist, first.dataset_dir)),
         modality=first.modality or second.modality,
         sections=tuple(sorted({*first.sections, *second.sections})),
         fields=first.fields | second.fields,

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-__all__ = ["Content", "is_dicom", "parts_of", "split_suffix", "stat_of"]
+__all__ = ["Content", "is_dicom", "main_path", "parts_of", "split_suffix", "stat_of"]
 
 NIFTI_SUFFIXES = (".nii", ".nii.gz", ".hdr", ".hdr.gz")
 ITK_SUFFIXES = (".mha", ".mhd", ".nrrd", ".nhdr")
 VOXEL_SUFFIXES = (".img", ".img.gz")
+
+_HEADER_SUFFIXES = (".hdr", ".hdr.gz")
+# DICOM without a preamble starts with an early element of group 2 or 8, and then a type or a short length.
+_BARE_DICOM = re.compile(rb"(\x02\x00[\x00-\x02]\x00|\x08\x00[\x00-\x20]\x00)(UL|OB|UI|CS|DA|TM|[\x00-\x7f]\x00{3})")
 
 
 def split_suffix(name: str) -> tuple[str, str]:
@@ -23,8 +29,9 @@ def split_suffix(name: str) -> tuple[str, str]:
 
 
 def is_dicom(path: Path) -> bool:
-    """Whether this is a slice of a DICOM series. Scanners often give them no suffix."""
-    if path.name.startswith(".") or path.name.upper() == "DICOMDIR" or split_suffix(path.name)[1]:
+    """Whether this is a DICOM file. Scanners often give them no suffix, or ``.img``, so the content decides."""
+    suffix = split_suffix(path.name)[1]
+    if path.name.startswith(".") or path.name.upper() == "DICOMDIR" or suffix not in ("", ".img"):
         return False
     if path.suffix.lower() in (".dcm", ".ima"):
         return True
@@ -32,9 +39,22 @@ def is_dicom(path: Path) -> bool:
         return False
     try:
         with path.open("rb") as file:
-            return file.read(132)[128:] == b"DICM"
+            start = file.read(132)
     except OSError:
         return False
+    if start[128:] == b"DICM":
+        return True
+    # Raw voxels can start with any bytes, but they have a header beside them.
+    is_voxels = path.suffix.lower() in (".raw", ".zraw") or (suffix and sibling(path, _HEADER_SUFFIXES).exists())
+    return bool(_BARE_DICOM.match(start)) and not is_voxels
+
+
+def main_path(path: Path) -> Path:
+    """The one path that stands for a scan of several files: a series' folder, or the header of a pair."""
+    if is_dicom(path) and path.is_file():
+        return path.parent
+    is_voxels = split_suffix(path.name)[1] in VOXEL_SUFFIXES and not path.is_dir()
+    return sibling(path, _HEADER_SUFFIXES) if is_voxels else path
 
 
 def sibling(path: Path, suffixes: tuple[str, ...]) -> Path:
@@ -49,21 +69,26 @@ def parts_of(path: Path) -> list[Path]:
     if path.is_dir():
         return sorted(file for file in path.iterdir() if is_dicom(file))
     suffix = split_suffix(path.name)[1]
-    if suffix in (".hdr", ".hdr.gz"):
+    if suffix in _HEADER_SUFFIXES:
         return [path, sibling(path, VOXEL_SUFFIXES)]
     if suffix in (".mhd", ".nhdr"):
-        named = re.search(r"^(?:ElementDataFile\s*=|data ?file:)(.+)$", path.read_text(errors="replace"), re.MULTILINE)
-        if named and named[1].strip().upper() != "LOCAL":
-            return [path, path.parent / named[1].strip()]
+        named = re.search(rb"^(?:ElementDataFile\s*=|data ?file:)(.+)$", path.read_bytes(), re.MULTILINE)
+        if named and named[1].strip().upper() != b"LOCAL":
+            return [path, path.parent / os.fsdecode(named[1].strip())]
     return [path]
 
 
-def stat_of(path: Path) -> tuple[int, str]:
-    """A scan's size in bytes, and a stamp that changes whenever one of its files is written. Reads no voxels."""
-    stats = [part.stat() for part in parts_of(path)]
-    # Copying tools restore the modification time, but nothing can restore the change time.
-    times = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-    return sum(stat.st_size for stat in stats), hashlib.sha256(repr(times).encode()).hexdigest()[:16]
+def stat_of(paths: Path | Sequence[Path]) -> tuple[int, str]:
+    """A scan's size in bytes, and a stamp that changes when one of its files is written or replaced by another."""
+    stats = [part.stat() for part in _all_parts(paths)]
+    # Copying tools restore the modification time, but not the change time. Files that were unpacked in the same
+    # instant share both, and only the inode tells that their folders have swapped names.
+    marks = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in stats]
+    return sum(stat.st_size for stat in stats), hashlib.sha256(repr(marks).encode()).hexdigest()[:16]
+
+
+def _all_parts(paths: Path | Sequence[Path]) -> list[Path]:
+    return [part for path in ([paths] if isinstance(paths, Path) else paths) for part in parts_of(path)]
 
 
 @dataclass(frozen=True)
@@ -75,13 +100,13 @@ class Content:
     stamp: str
 
     @classmethod
-    def of(cls, path: Path, known: Content | None = None) -> Content:
-        """The content at `path`. It is `known`, without any reading, if the files are untouched since then."""
-        size, stamp = stat_of(path)
+    def of(cls, paths: Path | Sequence[Path], known: Content | None = None) -> Content:
+        """The content of a scan's path, or of its contrasts' paths. It is `known` if the files are untouched since."""
+        size, stamp = stat_of(paths)
         if known and known.stamp == stamp:
             return known
         digest = hashlib.sha256()
-        for part in parts_of(path):
+        for part in _all_parts(paths):
             with part.open("rb") as file:
                 while chunk := file.read(1 << 20):
                     digest.update(chunk)

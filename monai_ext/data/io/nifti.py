@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import gzip
 import math
+import os
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,15 +13,15 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 
-from monai_ext.data.errors import ScanError
+from monai_ext.data.errors import ScanError, too_few_voxels
 from monai_ext.data.io.files import parts_of
-from monai_ext.data.io.volume import Volume, is_usable
-from monai_ext.utils.files import write_atomically
+from monai_ext.data.io.volume import Volume, is_usable, slab_ranges, slabs_of
+from monai_ext.utils.files import atomic_path
 
-__all__ = ["DEFLATE_RATIO", "open_nifti", "write_nifti"]
+__all__ = ["open_nifti", "write_nifti", "write_nifti_slabs"]
 
-#: No byte of a gzip or zlib stream stands for more bytes than this.
-DEFLATE_RATIO = 1032
+# No byte of a gzip stream stands for more bytes than this.
+_DEFLATE_RATIO = 1032
 
 _UNITS = {1: "meter", 3: "micron"}
 
@@ -40,19 +42,34 @@ def open_nifti(path: Path) -> Volume:
     offset = header.get_data_offset()
     if voxels == path:
         offset = max(offset, header.sizeof_hdr + 4)
-    affine, doubts = _choose_affine(header)
+    affine, warnings = _choose_affine(header)
     unit = _UNITS.get(int(header["xyzt_units"]) & 7, "mm") if "xyzt_units" in header else "mm"
-    return Volume(shape, affine, partial(_read_voxels, voxels, header, shape, offset), unit, doubts)
+    slabs = partial(_read_slabs, voxels, header, shape, offset)
+    check = partial(_check_length, voxels, shape, offset + math.prod(shape) * dtype.itemsize)
+    return Volume(shape, affine, slabs, check, unit, warnings)
 
 
 def write_nifti(path: Path, array: np.ndarray, affine: np.ndarray, unit: str = "mm") -> None:
-    """Write a ``.nii.gz`` file, whole or not at all."""
-    image = (nib.Nifti1Image if max(array.shape) < 2**15 else nib.Nifti2Image)(array, affine)
-    image.header.set_xyzt_units(unit)
+    """Write an array ``[X, Y, Z]`` or ``[X, Y, Z, C]`` as a ``.nii.gz`` file, whole or not at all."""
+    write_nifti_slabs(path, slabs_of(array), array.shape, array.dtype, affine, unit)
+
+
+def write_nifti_slabs(
+    path: Path, slabs: Iterable[np.ndarray], shape: tuple[int, ...], dtype: np.dtype, affine: np.ndarray, unit: str
+) -> None:
+    """As `write_nifti`, for an array that is made slab by slab, in the order of `slabs_of`, and is never held whole."""
+    kind = nib.Nifti1Image if max(shape) < 2**15 else nib.Nifti2Image
+    header = kind(np.broadcast_to(np.zeros((), dtype), shape), affine, dtype=dtype).header
+    header.set_xyzt_units(unit)
+    header.set_slope_inter(1, 0)
     # Some viewers read only the qform, but it can't express shear, and must not contradict the sform.
-    if _agree(image.header.get_qform(), affine):
-        image.set_qform(affine, code="aligned")
-    write_atomically(path, gzip.compress(image.to_bytes(), compresslevel=1, mtime=0))
+    if _agree(header.get_qform(), affine):
+        header.set_qform(affine, code="aligned")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_path(path) as unfinished, unfinished.open("wb") as file, gzip.GzipFile("", "wb", 1, file, 0) as stream:
+        header.write_to(stream)
+        for slab in slabs:
+            stream.write(np.ascontiguousarray(slab.T, header.get_data_dtype()).data.cast("B"))
 
 
 def _is_gzip(path: Path) -> bool:
@@ -83,8 +100,9 @@ def _choose_affine(header: Any) -> tuple[np.ndarray, tuple[str, ...]]:
                 raise
             return sform, ("has a qform that is no rotation. Its sform is used.",)
     if sform is None and qform is None:
-        doubt = "has no orientation (neither qform nor sform). It is taken to be LAS, so left and right may be swapped."
-        return header.get_base_affine(), (doubt,)
+        return header.get_base_affine(), (
+            "has no orientation (neither qform nor sform). It is taken to be LAS, so left and right may be swapped.",
+        )
     if sform is None or qform is None:
         return (qform if sform is None else sform), ()
     if not is_usable(sform):
@@ -103,20 +121,29 @@ def _agree(qform: np.ndarray, sform: np.ndarray) -> bool:
     return bool(difference[:3, :3].max() < 0.01 and difference[:3, 3].max() < 0.5)
 
 
-def _read_voxels(path: Path, header: Any, shape: tuple[int, ...], offset: int) -> np.ndarray:
-    dtype, count, compressed = header.get_data_dtype(), math.prod(shape), _is_gzip(path)
-    needed = offset + count * dtype.itemsize
-    data = bytearray()
-    if needed <= path.stat().st_size * (DEFLATE_RATIO if compressed else 1):
-        # nibabel allocates whatever the header claims, and stops short of gzip's checksum at the end of the file.
-        with (gzip.open if compressed else open)(path, "rb") as file:
-            while chunk := file.read(1 << 20):
-                data += chunk[: needed - len(data)]
-    if len(data) < needed:
-        raise ScanError(
-            f"{path} is truncated, or its header is wrong: it claims {'×'.join(map(str, shape))} voxels, which is "
-            "more than the file holds. Copy or convert it again."
-        )
-    stored = np.frombuffer(data, dtype, count, offset).reshape(shape, order="F")
-    with np.errstate(over="ignore"):  # Values beyond float32 turn infinite, and are reported as such.
-        return nib.volumeutils.apply_read_scaling(stored, *header.get_slope_inter()).astype(np.float32)
+def _check_length(path: Path, shape: tuple[int, ...], needed: int) -> None:
+    length = path.stat().st_size
+    if _is_gzip(path) and needed <= length * _DEFLATE_RATIO:
+        # A gzip file ends with the length of its content. Only if that is unexpected does the content need counting.
+        with path.open("rb") as file:
+            file.seek(-4, os.SEEK_END)
+            if int.from_bytes(file.read(), "little") == needed % 2**32:
+                return
+        with gzip.open(path) as stream:
+            length = stream.seek(0, os.SEEK_END)
+    if length < needed:
+        raise too_few_voxels(path, shape)
+
+
+def _read_slabs(path: Path, header: Any, shape: tuple[int, ...], offset: int) -> Iterator[np.ndarray]:
+    dtype = header.get_data_dtype()
+    with (gzip.open if _is_gzip(path) else open)(path, "rb") as file:
+        file.seek(offset)
+        for slices in slab_ranges(shape) * math.prod(shape[3:]):
+            size = (*shape[:2], slices.stop - slices.start)
+            length = math.prod(size) * dtype.itemsize
+            if len(data := file.read(length)) < length:
+                raise too_few_voxels(path, shape)
+            stored = np.frombuffer(data, dtype).reshape(size, order="F")
+            yield nib.volumeutils.apply_read_scaling(stored, *header.get_slope_inter())
+        file.seek(0, os.SEEK_END)  # gzip tests its checksum only at the end, which nibabel's readers stop short of.

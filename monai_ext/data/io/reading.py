@@ -1,21 +1,23 @@
-"""Reading one 3D volume from any format, or saying why not."""
+"""Opening a scan's files, whatever their format, or saying why they can't be used."""
 
 from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from monai_ext.data.errors import ScanError, naming
+from monai_ext.data.io.dicom import open_dicom
 from monai_ext.data.io.files import ITK_SUFFIXES, NIFTI_SUFFIXES, split_suffix
-from monai_ext.data.io.itk import open_dicom, open_itk
+from monai_ext.data.io.itk import open_itk
 from monai_ext.data.io.nifti import open_nifti
-from monai_ext.data.io.volume import Volume, is_usable
+from monai_ext.data.io.volume import Volume, in_millimetres, is_usable
 
-__all__ = ["MAX_VOXELS", "check_size", "open_volume"]
+__all__ = ["MAX_VOXELS", "check_size", "open_contrasts", "open_volume"]
 
 logger = logging.getLogger(__name__)
 
@@ -23,30 +25,54 @@ logger = logging.getLogger(__name__)
 MAX_VOXELS = 2**33
 
 
-def open_volume(path: Path, max_voxels: int = MAX_VOXELS) -> Volume:
-    """Read and check a scan's header. Like the volume's `read`, it raises `ScanError` if the scan is at fault."""
+def open_volume(path: Path, max_voxels: int = MAX_VOXELS, channels: int = 1, uneven: bool = False) -> Volume:
+    """
+    Read and check the header of one file or DICOM series.
+
+    This function and the volume's methods raise `ScanError` if the scan is at fault.
+
+    Args:
+        path: the file, or the folder of the series.
+        max_voxels: a volume with more voxels is refused.
+        channels: how many contrasts the file must hold. Several lie along its fourth axis.
+        uneven: accept unevenly spaced slices. The caller must then resample them from their `slice_positions`.
+    """
     with naming(path):
         volume = _open(path)
-    if len(volume.shape) == 4:
-        raise ScanError(
-            f"{path} has {volume.shape[3]} time points, but one 3D volume is needed. Split the series first."
-        )
-    if len(volume.shape) > 4:
-        raise ScanError(
-            f"{path} is a vector image with {math.prod(volume.shape[3:])} values per voxel, but one is needed. "
-            "Save the one you mean."
-        )
-    check_size(path, volume.shape, max_voxels)
+    _check_channels(path, volume.shape, channels)
+    if volume.slice_positions is not None:
+        steps = np.diff(volume.slice_positions) * np.linalg.norm(volume.affine[:3, 2])
+        found = f"has unevenly spaced slices, from {steps.min():.3g} to {steps.max():.3g} mm apart"
+        if not uneven:
+            raise ScanError(
+                f"{path} {found}, so some are missing or the spacing changes. Complete the series, or give --spacing "
+                "to resample it from the slices' true positions."
+            )
+        warning = f"{found}. It is resampled from their true positions. Check that no slices are missing."
+        volume = replace(volume, warnings=(*volume.warnings, warning))
+    check_size(path, (*volume.grid_size, *volume.shape[3:]), max_voxels)
     if not is_usable(volume.affine):
         raise ScanError(f"{path} has an affine that doesn't span three dimensions: {volume.affine[:3].tolist()}.")
 
-    def read() -> np.ndarray:
-        for doubt in volume.doubts:
-            logger.warning("%s %s", path, doubt)
+    def slabs() -> Iterator[np.ndarray]:
+        for warning in volume.warnings:
+            logger.warning("%s %s", path, warning)
         with naming(path):
-            return volume.read()
+            yield from volume.slabs()
 
-    return replace(volume, read=read)
+    return replace(volume, slabs=slabs, check=naming(path)(volume.check))
+
+
+def open_contrasts(paths: Sequence[Path], count: int, max_voxels: int, uneven: bool) -> list[Volume]:
+    """Open the files that hold the `count` contrasts of one scan: one file for all, or one for each on one grid."""
+    volumes = [open_volume(path, max_voxels, count // len(paths), uneven) for path in paths]
+    for path, volume in zip(paths[1:], volumes[1:], strict=True):
+        if not _same_grid(volumes[0], volume):
+            raise ScanError(
+                f"{path} isn't on the grid of {paths[0]}: it has {_describe_grid(volume)}, not "
+                f"{_describe_grid(volumes[0])}. Register and resample the contrasts onto one grid first."
+            )
+    return volumes
 
 
 def check_size(path: Path, shape: tuple[int, ...], max_voxels: int, verb: str = "claims") -> None:
@@ -72,5 +98,41 @@ def _open(path: Path) -> Volume:
         return open_itk(path)
     raise ScanError(
         f"{path} is of no known format. Scans are DICOM or end in {', '.join(NIFTI_SUFFIXES + ITK_SUFFIXES)}; "
-        "datalists end in .json or .txt."
+        "datalists end in .json, .csv, .tsv or .txt."
     )
+
+
+def _check_channels(path: Path, shape: tuple[int, ...], channels: int) -> None:
+    count = math.prod(shape[3:])
+    if len(shape) > 4:
+        raise ScanError(
+            f"{path} is a vector image with {count} values per voxel, but one is needed. Save the one you mean."
+        )
+    if count != channels == 1:
+        raise ScanError(
+            f"{path} has {count} time points or channels, but one 3D volume is needed. Split a time series first. "
+            "If they are contrasts, list the file by itself with one modality for each, such as t1,t2."
+        )
+    if count != channels:
+        raise ScanError(
+            f"{path} is listed with {channels} modalities, but it holds {count} "
+            f"{'volume' if count == 1 else 'channels'}. Give one modality for each."
+        )
+
+
+def _same_grid(first: Volume, second: Volume) -> bool:
+    """Whether each voxel of one volume is within a tenth of a voxel of the other's voxel with the same index."""
+    if first.shape != second.shape:
+        return False
+    width, height, depth = first.shape[:3]
+    corners = []
+    for volume in (first, second):
+        heights = range(depth) if volume.slice_positions is None else volume.slice_positions
+        indices = [(x, y, z, 1) for x in (0, width) for y in (0, height) for z in heights]
+        corners.append(in_millimetres(volume.affine, volume.unit) @ np.transpose(indices))
+    offsets = np.linalg.solve(in_millimetres(first.affine, first.unit), corners[1] - corners[0])
+    return bool(np.abs(offsets).max() < 0.1)
+
+
+def _describe_grid(volume: Volume) -> str:
+    return f"the shape {list(volume.shape)} and the affine {volume.affine[:3].round(3).tolist()}"

@@ -3,33 +3,39 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import torch
 from nibabel.affines import voxel_sizes
 
-from monai_ext.data.io.nifti import write_nifti
-from monai_ext.data.io.volume import in_millimetres
-from monai_ext.data.transforms.regrid import regrid
+from monai_ext.data.io.nifti import write_nifti_slabs
+from monai_ext.data.io.volume import gather, in_millimetres
+from monai_ext.data.transforms.regrid import regrid_slabs
 
-__all__ = ["Geometry"]
+__all__ = ["READER_VERSION", "Geometry"]
+
+#: It goes up when a file that an earlier release accepted is read differently. `misread.py` knows the differences.
+READER_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Geometry:
     """
-    Everything that undoing the preprocessing needs, as plain lists and numbers.
+    Everything that undoing the preprocessing needs, as plain lists and numbers. Caches store these fields by name.
 
     Attributes:
-        original_size: the source's shape.
-        original_affine: the source's affine, in `unit`.
+        original_size: the source's three spatial sizes. For uneven slices, those of an even grid at the smallest step.
+        original_affine: the affine of that grid, in `unit`.
         unit: the source's unit of length.
         affine: the image's affine, in mm.
-        extent: the image's shape without the padding.
-        padded_size: the image's shape.
-        window: the source's intensities that became 0 and 1.
+        extent: the image's size without the padding.
+        padded_size: the image's size.
+        window: the intensities that became 0 and 1 in the first contrast.
+        other_windows: the same for each further contrast.
+        reader_version: the `READER_VERSION` with which the source was read.
     """
 
     original_size: list[int]
@@ -39,20 +45,54 @@ class Geometry:
     extent: list[int]
     padded_size: list[int]
     window: list[float]
+    other_windows: list[list[float]] = field(default_factory=list)
+    reader_version: int = 1
 
     @property
     def spacing(self) -> list[float]:
         """The image's voxel size in mm."""
         return voxel_sizes(np.array(self.affine)).tolist()
 
+    @property
+    def intensity_ranges(self) -> list[list[float]]:
+        """For each contrast, the source's intensities that became 0 and 1."""
+        return [self.window, *self.other_windows]
+
     def restore(self, image: torch.Tensor) -> np.ndarray:
-        """From an image ``[1, *padded_size]`` to a float32 array on the source's grid, in the source's units."""
+        """
+        Bring an image ``[C, *padded_size]`` back to the source's grid and intensities.
+
+        Returns:
+            A float32 array ``[X, Y, Z]``, or ``[X, Y, Z, C]`` for several contrasts.
+        """
+        contrasts = self._contrasts(image)
+        return gather(self._restored_slabs(image, contrasts), np.empty(self._shape(contrasts), np.float32))
+
+    def save(self, image: torch.Tensor, path: str | os.PathLike | Sequence[str | os.PathLike]) -> None:
+        """Restore an image and write it as ``.nii.gz``: to one file, which is 4D for several contrasts, or one each."""
+        paths = [path] if isinstance(path, str | os.PathLike) else path
+        contrasts = self._contrasts(image)
+        groups = [contrasts] if len(paths) == 1 else [[contrast] for contrast in contrasts]
+        for file, group in zip(paths, groups, strict=True):
+            slabs, affine = self._restored_slabs(image, group), np.array(self.original_affine)
+            write_nifti_slabs(Path(file), slabs, self._shape(group), np.dtype(np.float32), affine, self.unit)
+
+    def _contrasts(self, image: torch.Tensor) -> list[int]:
+        expected = [len(self.intensity_ranges), *self.padded_size]
+        if list(image.shape) != expected:
+            raise ValueError(
+                f"Only an image of the preprocessed scan's shape, {expected}, can be restored, not {list(image.shape)}."
+            )
+        return list(range(len(image)))
+
+    def _shape(self, contrasts: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self.original_size) if len(contrasts) == 1 else (*self.original_size, len(contrasts))
+
+    def _restored_slabs(self, image: torch.Tensor, contrasts: Sequence[int]) -> Iterator[np.ndarray]:
         x, y, z = self.extent
         original_affine = in_millimetres(np.array(self.original_affine), self.unit)
-        array = regrid(image[0, :x, :y, :z].numpy(), np.array(self.affine), original_affine, self.original_size)
-        low, high = self.window
-        return array * np.float32(high - low) + np.float32(low)
-
-    def save(self, image: torch.Tensor, path: str | os.PathLike) -> None:
-        """Restore an image and write it as a ``.nii.gz`` file."""
-        write_nifti(Path(path), self.restore(image), np.array(self.original_affine), self.unit)
+        for contrast in contrasts:
+            array = image[contrast, :x, :y, :z].detach().to("cpu", torch.float32).numpy()
+            low, high = self.intensity_ranges[contrast]
+            for slab in regrid_slabs(array, np.array(self.affine), original_affine, self.original_size):
+                yield slab * np.float32(high - low) + np.float32(low)

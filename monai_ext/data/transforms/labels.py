@@ -26,7 +26,7 @@ class LoadAlignedLabeld(MapTransform):
     """
     Replace the path of a source's label map, in an item of `LatentDataset`, by that map on the grid of the image that
     was encoded: reoriented, resampled by nearest neighbour, flipped and padded alike. The result is a float32
-    `MetaTensor` ``[1, *padded_size]``.
+    `MetaTensor` ``[1, *padded_size]``. A map that is on that grid already, as `cache export` writes it, is taken too.
 
     Args:
         keys: the fields that hold such paths.
@@ -60,6 +60,9 @@ def _align(path: Path, item: Mapping[Hashable, Any]) -> MetaTensor:
     grid = in_millimetres(source_affine, unit)
     affine = next((each for each in candidates if same_voxels(each, volume.shape, grid, source_size)), None)
     if affine is None:
+        encoded, size = np.asarray(item["affine"]), item["padded_size"].tolist()
+        if same_voxels(own := in_millimetres(volume.affine, volume.unit), volume.shape, encoded, size):
+            return MetaTensor(regrid(volume.read(), own, encoded, size, nearest=True)[None], affine=item["affine"])
         raise ScanError(
             f"{path} isn't on the grid of its scan {item['source']}: it has the shape {list(volume.shape)} and the "
             f"affine {volume.affine[:3].round(3).tolist()}, not {source_size} and "

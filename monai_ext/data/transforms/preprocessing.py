@@ -5,24 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from nibabel.affines import from_matvec, voxel_sizes
-from nibabel.orientations import inv_ornt_aff, io_orientation
+from nibabel.orientations import apply_orientation, inv_ornt_aff, io_orientation
 
-from monai_ext.data.io.reading import MAX_VOXELS, check_size, open_volume
-from monai_ext.data.io.volume import Volume, in_millimetres
+from monai_ext.data.io.reading import MAX_VOXELS, check_size, open_contrasts
+from monai_ext.data.io.volume import Volume, gather, in_millimetres
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.fixed_transform import describe_transform
-from monai_ext.data.transforms.geometry import Geometry
+from monai_ext.data.transforms.geometry import READER_VERSION, Geometry
 from monai_ext.data.transforms.intensity import scale_intensity
-from monai_ext.data.transforms.regrid import regrid
+from monai_ext.data.transforms.regrid import regrid_slabs
 
 __all__ = ["MULTIPLE", "Preprocessing", "flip_view", "parse_flips"]
 
-#: Sizes are padded to this, which leaves a latent that MAISI's denoiser can halve three times.
+#: Sizes are padded to this by default, which leaves a latent that MAISI's denoiser can halve three times.
 MULTIPLE = 32
 
 _MAISI_MULTIPLE = 128
@@ -31,15 +33,20 @@ _AXES = "xyz"
 
 class Preprocessing:
     """
-    Reorient to RAS, scale intensities by MAISI's rule for the modality, and bring the size to a multiple of 32.
+    Reorient to RAS, scale intensities by MAISI's rule for the modality, and pad the size to a multiple of 32.
 
     Args:
         spacing: resample trilinearly to this voxel size in mm, one number or three. By default it is kept.
+            A DICOM series with unevenly spaced slices is refused without it.
         grid: ``"pad"`` adds zeros at the high end of each axis. ``"maisi"`` resizes each axis to the nearest
             multiple of 128, as NVIDIA does.
         transform: MONAI intensity transforms for the scaled image, before it is padded. Decoding doesn't undo them.
             Random ones are refused.
         max_voxels: a scan with more voxels than this is refused before it is read.
+        intensity_range: the two intensities that become 0 and 1, in place of the modality's rule. Values beyond them
+            are clipped, in MR too.
+        pad_to: the multiple to pad each axis to. The norms' statistics include the padding, so its amount changes the
+            latent everywhere. The autoencoder needs a multiple of its downsampling factor, which is 4 for MAISI.
     """
 
     def __init__(
@@ -48,6 +55,8 @@ class Preprocessing:
         grid: str = "pad",
         transform: Callable | None = None,
         max_voxels: int = MAX_VOXELS,
+        intensity_range: Sequence[float] | None = None,
+        pad_to: int = MULTIPLE,
     ) -> None:
         if grid not in ("pad", "maisi"):
             raise ValueError(f"grid must be 'pad' or 'maisi', but it is {grid!r}.")
@@ -55,51 +64,105 @@ class Preprocessing:
             raise ValueError("grid='maisi' sets the spacing by resizing, so it can't be combined with a spacing.")
         if not isinstance(max_voxels, int | float) or not 1 <= max_voxels < math.inf:
             raise ValueError(f"max_voxels must be a positive, finite number, but it is {max_voxels!r}.")
+        if isinstance(pad_to, bool) or not isinstance(pad_to, Integral) or pad_to < 1:
+            raise ValueError(f"pad_to must be a positive whole number, but it is {pad_to!r}.")
         self.spacing = None if spacing is None else _parse_spacing(spacing)
         self.grid = grid
         self.transform = transform
         self.max_voxels = int(max_voxels)
+        self.intensity_range = None if intensity_range is None else _parse_range(intensity_range)
+        self.pad_to = int(pad_to)
         self._steps = describe_transform(transform) if transform else []
 
     def __call__(self, scan: Scan) -> tuple[torch.Tensor, Geometry]:
-        """Read a scan. Returns the float32 image ``[1, X, Y, Z]``, and the geometry that leads back from it."""
-        modality = scan.checked_modality()
-        volume = open_volume(scan.path, self.max_voxels)
-        affine, extent = self._place(volume)
-        check_size(scan.path, tuple(_padded(extent)), self.max_voxels, verb="would be preprocessed to")
-        array = volume.read()
-        window = scale_intensity(array, modality, scan.path)
+        """Read a scan. Returns the float32 image ``[contrasts, X, Y, Z]``, and the geometry that leads back from it."""
+        modalities = scan.checked_modalities()
+        volumes = self._open(scan)
+        affine, extent = self._place(volumes[0])
+        size = self._padded(extent)
+        check_size(scan.path, tuple(size), self.max_voxels // len(modalities), verb="would be preprocessed to")
+        for volume in volumes:
+            volume.check()
 
-        image = np.zeros((1, *_padded(extent)), np.float32)
+        image = np.zeros((len(modalities), *size), np.float32)
         inside = image[:, : extent[0], : extent[1], : extent[2]]
-        inside[0] = regrid(array, in_millimetres(volume.affine, volume.unit), affine, extent)
+        ranges = []
+        if scan.other_paths:
+            for index, (path, volume) in enumerate(zip(scan.paths, volumes, strict=True)):
+                ranges += self._fill(inside[index : index + 1], affine, volume, [modalities[index]], path)
+        else:
+            ranges = self._fill(inside, affine, volumes[0], modalities, scan.path)
         if self.transform:
-            inside[:] = np.asarray(self.transform(torch.from_numpy(inside.copy())))
+            for contrast in inside:
+                contrast[:] = np.asarray(self.transform(torch.from_numpy(contrast[None].copy())))[0]
         geometry = Geometry(
-            original_size=list(volume.shape),
-            original_affine=volume.affine.tolist(),
-            unit=volume.unit,
+            original_size=list(volumes[0].grid_size),
+            original_affine=volumes[0].affine.tolist(),
+            unit=volumes[0].unit,
             affine=affine.tolist(),
             extent=extent,
-            padded_size=_padded(extent),
-            window=list(window),
+            padded_size=size,
+            window=ranges[0],
+            other_windows=ranges[1:],
+            reader_version=READER_VERSION,
         )
         return torch.from_numpy(image), geometry
 
     def padded_size(self, scan: Scan) -> list[int]:
-        """The size that a scan's image will have, from its header alone."""
-        return _padded(self._place(open_volume(scan.path, self.max_voxels))[1])
+        """The spatial size that a scan's image will have, from its headers alone."""
+        return self._padded(self._place(self._open(scan)[0])[1])
+
+    def peak_memory(self, scan: Scan) -> int:
+        """The bytes to allow for reading a scan: two float32 copies of its source or its image, whichever is larger."""
+        volumes = self._open(scan)
+        source, image = volumes[0].shape, (*self._padded(self._place(volumes[0])[1]), *volumes[0].shape[3:])
+        return 2 * 4 * len(volumes) * max(math.prod(source), math.prod(image))
 
     def describe(self) -> dict[str, Any]:
-        """Every option that changes the image."""
-        return {"spacing": self.spacing, "grid": self.grid, "transform": self._steps}
+        """Every option that changes the image. `intensity_range` and `pad_to` are left out at their defaults."""
+        options: dict[str, Any] = {"spacing": self.spacing, "grid": self.grid, "transform": self._steps}
+        # A cache compares these, and one from before the two options existed must still match.
+        if self.intensity_range:
+            options["intensity_range"] = self.intensity_range
+        if self.pad_to != MULTIPLE:
+            options["pad_to"] = self.pad_to
+        return options
+
+    def _open(self, scan: Scan) -> list[Volume]:
+        contrasts = len(scan.checked_modalities() if scan.modality else scan.paths)
+        return open_contrasts(scan.paths, contrasts, self.max_voxels, uneven=self.spacing is not None)
+
+    def _fill(
+        self, image: np.ndarray, affine: np.ndarray, volume: Volume, modalities: Sequence[str], path: Path
+    ) -> list[list[float]]:
+        """Fill an unpadded image ``[C, X, Y, Z]`` from one file. Returns each contrast's intensity range."""
+        source_affine = in_millimetres(volume.affine, volume.unit)
+        resample = self.spacing is not None or self.grid == "maisi"
+        if resample:
+            source = np.empty((*volume.shape[:3], len(image)), np.float32, order="F")
+        else:  # The voxels go straight to their places, through a view of the image that has the file's axes.
+            to_source_axes = io_orientation(np.linalg.solve(source_affine, affine))
+            source = apply_orientation(np.moveaxis(image, 0, 3), to_source_axes)
+        gather(volume.slabs(), source)
+
+        ranges = []
+        for index, modality in enumerate(modalities):
+            contrast, name = source[..., index], f"{path} (channel {index})" if len(image) > 1 else path
+            ranges.append(list(scale_intensity(contrast, modality, name, self.intensity_range)))
+            if resample:
+                uneven = volume.slice_positions
+                gather(regrid_slabs(contrast, source_affine, affine, image.shape[1:], False, uneven), image[index])
+        return ranges
+
+    def _padded(self, extent: Sequence[int]) -> list[int]:
+        return [math.ceil(length / self.pad_to) * self.pad_to for length in extent]
 
     def _place(self, volume: Volume) -> tuple[np.ndarray, list[int]]:
         """The image's affine and extent. Its first voxel shares its outer corner with the source's."""
         affine = in_millimetres(volume.affine, volume.unit)
         orientation = io_orientation(affine)
-        affine = affine @ inv_ornt_aff(orientation, volume.shape)
-        size = np.array(volume.shape)[orientation[:, 0].argsort()]
+        affine = affine @ inv_ornt_aff(orientation, volume.grid_size)
+        size = np.array(volume.grid_size)[orientation[:, 0].argsort()]
         if self.grid == "maisi":
             extent = np.maximum(np.round(size / _MAISI_MULTIPLE), 1) * _MAISI_MULTIPLE
             step = size / extent
@@ -126,13 +189,20 @@ def flip_view(image: torch.Tensor, geometry: Geometry, flip: str) -> tuple[torch
         return image, geometry
     x, y, z = geometry.extent
     flipped = torch.zeros_like(image)
-    flipped[:, :x, :y, :z] = image[:, :x, :y, :z].flip([1 + _AXES.index(axis) for axis in flip])
+    # NumPy mirrors without a copy, which torch can't.
+    flipped.numpy()[:, :x, :y, :z] = np.flip(image.numpy()[:, :x, :y, :z], [1 + _AXES.index(axis) for axis in flip])
     orientation = np.array([(index, -1 if axis in flip else 1) for index, axis in enumerate(_AXES)])
     return flipped, replace(geometry, affine=(geometry.affine @ inv_ornt_aff(orientation, geometry.extent)).tolist())
 
 
-def _padded(extent: Sequence[int]) -> list[int]:
-    return [math.ceil(length / MULTIPLE) * MULTIPLE for length in extent]
+def _parse_range(intensity_range: Sequence[float]) -> list[float]:
+    try:
+        low, high = np.asarray(intensity_range, dtype=float).reshape(2).tolist()
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise ValueError(f"intensity_range must be two finite numbers, the lower first, but it is {intensity_range!r}.")
+    return [low, high]
 
 
 def _parse_spacing(spacing: float | Sequence[float]) -> list[float]:

@@ -1,50 +1,68 @@
-"""Moving voxels between grids with parallel axes: reorienting, flipping and resampling are all this."""
+"""Reorient, flip or resample a volume onto another grid."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-__all__ = ["regrid", "same_voxels"]
+from monai_ext.data.io.volume import gather, slab_ranges
+
+__all__ = ["regrid", "regrid_slabs", "same_voxels"]
 
 
 def regrid(
     array: np.ndarray, affine: np.ndarray, to_affine: np.ndarray, to_shape: Sequence[int], nearest: bool = False
 ) -> np.ndarray:
+    """The slabs of `regrid_slabs` as one new array."""
+    return gather(regrid_slabs(array, affine, to_affine, to_shape, nearest), np.empty(to_shape, array.dtype))
+
+
+def regrid_slabs(
+    array: np.ndarray,
+    affine: np.ndarray,
+    to_affine: np.ndarray,
+    to_shape: Sequence[int],
+    nearest: bool = False,
+    slice_positions: np.ndarray | None = None,
+) -> Iterator[np.ndarray]:
     """
     Interpolate trilinearly, repeating the border. An axis whose voxels coincide is copied exactly.
 
     Args:
         array: ``[X, Y, Z]``.
         affine: where its voxels are.
-        to_affine: where the result's are. Each axis must be parallel to one of `affine`'s.
+        to_affine: where the result's voxels are. Each axis must be parallel to one of `affine`'s.
         to_shape: the result's shape.
         nearest: take the nearest voxel instead, as labels need.
+        slice_positions: if the array's slices are unevenly spaced, the third coordinate that `affine` takes for each.
+
+    Yields:
+        The result in slabs along its third axis. They may be views of `array`.
     """
     mapping = np.linalg.solve(affine, to_affine)
     order = np.abs(mapping[:3, :3]).argmax(axis=0)
-    array = array.transpose(order)
+    indices = []
     for axis, old_axis in enumerate(order):
-        length = array.shape[axis]
+        positions = mapping[old_axis, axis] * np.arange(to_shape[axis]) + mapping[old_axis, 3]
+        if old_axis == 2 and slice_positions is not None:
+            positions = np.interp(positions, slice_positions, np.arange(len(slice_positions)))
         # Rounded, so that the error of inverting an affine neither blurs a copy nor breaks a tie.
-        positions = np.round(mapping[old_axis, axis] * np.arange(to_shape[axis]) + mapping[old_axis, 3], 6)
-        positions = positions.clip(0, length - 1)
+        positions = np.round(positions, 6).clip(0, array.shape[old_axis] - 1)
         if nearest:  # A tie goes right, forward or up, however the voxels are stored.
             sign = np.sign(max(affine[:3, old_axis], key=abs))
             positions = sign * np.floor(sign * positions + 0.5)
-        below = positions.astype(np.intp)
-        if (positions != below).any():
-            weights = (positions - below).astype(array.dtype).reshape(-1, *[1] * (2 - axis))
-            lower, array = array.take(below, axis), array.take(np.minimum(below + 1, length - 1), axis)
-            array -= lower
-            array *= weights
-            array += lower
-        elif np.array_equal(below[::-1], np.arange(length)):
-            array = np.flip(array, axis)
-        elif not np.array_equal(below, np.arange(length)):
-            array = array.take(below, axis)
-    return array
+        indices.append(positions)
+
+    array = array.transpose(order)
+    for slices in slab_ranges(to_shape, weight=array.size / math.prod(to_shape)):
+        depths = indices[2][slices]
+        first = math.floor(depths.min())
+        slab = array[:, :, first : math.ceil(depths.max()) + 1]
+        for axis, positions in enumerate((indices[0], indices[1], depths - first)):
+            slab = _interpolate(slab, positions, axis)
+        yield slab
 
 
 def same_voxels(affine: np.ndarray, shape: Sequence[int], other_affine: np.ndarray, other_shape: Sequence[int]) -> bool:
@@ -56,3 +74,18 @@ def same_voxels(affine: np.ndarray, shape: Sequence[int], other_affine: np.ndarr
     origin = np.where(steps.sum(axis=1) < 0, np.subtract(shape, 1), 0)
     drift = np.abs(mapping[:3, :3] - steps) @ other_shape + np.abs(mapping[:3, 3] - origin)
     return bool(drift.max() < 0.1)
+
+
+def _interpolate(array: np.ndarray, positions: np.ndarray, axis: int) -> np.ndarray:
+    """The values at fractional indices along one axis."""
+    length, below = array.shape[axis], positions.astype(np.intp)
+    if (positions != below).any():
+        array = np.ascontiguousarray(array)  # Otherwise each `take` would make this copy for itself.
+        lower, result = array.take(below, axis), array.take(np.minimum(below + 1, length - 1), axis)
+        result -= lower
+        result *= (positions - below).astype(array.dtype).reshape(-1, *[1] * (2 - axis))
+        result += lower
+        return result
+    if np.array_equal(below, np.arange(length)):
+        return array
+    return np.flip(array, axis) if np.array_equal(below[::-1], np.arange(length)) else array.take(below, axis)
