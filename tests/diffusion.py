@@ -1,8 +1,11 @@
 """Tiny denoisers with random weights, and a sampling loop that uses MONAI alone."""
 
+import json
 from functools import partial
 
+import safetensors.torch
 import torch
+from monai.apps.generation.maisi.networks.autoencoderkl_maisi import AutoencoderKlMaisi
 from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import DiffusionModelUNetMaisi
 from monai.networks.schedulers import RFlowScheduler
 
@@ -26,10 +29,12 @@ DENOISER = partial(DiffusionModelUNetMaisi, **LEVELS, out_channels=4, include_sp
 
 
 def randomised(network):
-    """Without the zeros that MONAI starts some layers with, which would make the output 0."""
-    for parameter in network.parameters():
-        if parameter.ndim > 1 and not parameter.any():
-            torch.nn.init.normal_(parameter, std=parameter[0].numel() ** -0.5)
+    """Without the zeros that MONAI starts some layers with, and so that the class label and the mask matter."""
+    for name, parameter in network.named_parameters():
+        if name.endswith("class_embedding.weight"):
+            torch.nn.init.normal_(parameter, std=20)
+        elif parameter.ndim > 1 and ("cond_embedding" in name or not parameter.any()):
+            torch.nn.init.kaiming_normal_(parameter)
     return network.eval()
 
 
@@ -61,3 +66,15 @@ def monai_latent(denoiser, noise, steps, label, spacing, guidance=0, controlnet=
             velocity = (1 - guidance) * predict(x, time, 0) + guidance * velocity
         x = scheduler.step(velocity, time, x, following)[0]
     return x
+
+
+@torch.no_grad()
+def monai_scan(autoencoder, latent, ct=True):
+    """The scan `[1, X, Y, Z]` that MONAI's class, or that class with a saved folder's weights, decodes."""
+    if not isinstance(autoencoder, torch.nn.Module):
+        folder, config = autoencoder, json.loads((autoencoder / "config.json").read_text())
+        del config["format_version"]
+        autoencoder = AutoencoderKlMaisi(**config, num_splits=1, save_mem=False)
+        autoencoder.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
+    image = autoencoder.decode(latent)[0]
+    return image.clamp(0, 1) * 2000 - 1000 if ct else image.clamp(min=0) * 1000

@@ -39,8 +39,9 @@ Residuals = tuple[list[torch.Tensor], torch.Tensor]  # for the denoiser's way do
 BITS = 8
 # The channels of the layers that bring a label map down to the latent's size. Each after the first halves it.
 _EMBEDDING_CHANNELS = (8, 32, 64)
-#: The labels of NVIDIA's ControlNets: 132 structures, and 200 for the rest of the body.
-PUBLISHED_LABELS = [*range(133), 200]
+#: NVIDIA's ControlNets know 132 structures, and have this label for the rest of the body.
+BODY_LABEL = 200
+_PUBLISHED_LABELS = (*range(133), BODY_LABEL)
 
 
 def check_labels(mask: torch.Tensor, source: object = "The mask") -> None:
@@ -135,7 +136,7 @@ class ControlNetModel(nn.Module):
         load_strictly(controlnet.network, state, weights)
         controlnet.autoencoder_id, controlnet.denoiser_id = config.get("autoencoder_id"), config.get("denoiser_id")
         controlnet.published = published_name(weights, CONTROLNETS)
-        controlnet.labels = list(PUBLISHED_LABELS) if controlnet.published else config.get("labels", [])
+        controlnet.labels = list(_PUBLISHED_LABELS) if controlnet.published else config.get("labels", [])
         return controlnet
 
     @property

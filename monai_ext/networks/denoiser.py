@@ -85,13 +85,18 @@ def arguments_of(definition: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in definition.items() if key != "_target_"}
 
 
+def takes_flash_attention(definition: Mapping[str, Any]) -> bool:
+    """Whether the definition's class has the argument `use_flash_attention`."""
+    return "use_flash_attention" in inspect.signature(class_of(definition)).parameters
+
+
 def build_network(definition: Mapping[str, Any], device: torch.device) -> Any:
     """Build a denoiser or a ControlNet on `device`, with flash attention if that is a GPU."""
-    cls, arguments = class_of(definition), arguments_of(definition)
+    arguments = arguments_of(definition)
     # MONAI refuses flash attention without a GPU, so a saved definition can't decide it.
-    if "use_flash_attention" in inspect.signature(cls).parameters:
+    if takes_flash_attention(definition):
         arguments["use_flash_attention"] = device.type == "cuda"
-    return cls(**arguments).to(device)
+    return class_of(definition)(**arguments).to(device)
 
 
 def check_definition(definition: Mapping[str, Any], state: StateDict, source: object) -> None:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from monai.inferers import DiffusionInferer
 from monai.networks.schedulers import RFlowScheduler
+from monai.utils import convert_to_tensor
 from torch import nn
 
 from monai_ext.networks.denoiser import (
@@ -57,6 +58,7 @@ class DiffusionModel(nn.Module):
         autoencoder_id: the `weights_id` of the autoencoder whose latents it models, if known.
         modalities: the modalities that it was trained on, if known.
         example: the size and conditions of one scan that it was trained on, if known.
+        intensity_range: the intensities that became 0 and 1 in those scans, if the modality's rule wasn't used.
         label_dropout: the probability with which its training dropped class labels, if known. Guidance needs some.
         published: its name, if it was loaded by the name of one of NVIDIA's models.
     """
@@ -73,6 +75,7 @@ class DiffusionModel(nn.Module):
         self.autoencoder_id: str | None = None
         self.modalities: list[str] = []
         self.example: dict[str, Any] = {}
+        self.intensity_range: list[float] | None = None
         self.label_dropout: float | None = None
         self.published: str | None = None
 
@@ -111,7 +114,7 @@ class DiffusionModel(nn.Module):
         # In NVIDIA's layout the factor lies beside the weights, where their scripts read it and may change it.
         model.set_scale_factor(float(content["scale_factor"]) if "scale_factor" in content else config["scale_factor"])
         model.autoencoder_id, model.published = config.get("autoencoder_id"), name
-        model.modalities = config.get("modalities", [])
+        model.modalities, model.intensity_range = config.get("modalities", []), config.get("intensity_range")
         model.example = dict(DENOISERS[name].defaults) if name else config.get("example", {})
         # A model that lists its modalities and no dropout was trained here from scratch, before there was any.
         model.label_dropout = config.get("label_dropout", 0.0 if model.modalities else None)
@@ -126,6 +129,7 @@ class DiffusionModel(nn.Module):
             "autoencoder_id": self.autoencoder_id,
             "modalities": self.modalities,
             "example": self.example,
+            "intensity_range": self.intensity_range,
             "label_dropout": self.label_dropout,
         }
 
@@ -169,11 +173,12 @@ class DiffusionModel(nn.Module):
         """
         The denoiser's keyword arguments for a batch, from `modality` and the `vectors` of its items.
 
+        An item of several contrasts has the class of the first.
         With `label_dropout`, class labels are dropped at random, as `drop_labels` describes.
         """
         result = {f"{field}_tensor": torch.stack([_vector(item, field) for item in items]) for field in self.vectors}
         if classes := self.denoiser.num_class_embeds:
-            labels = [MODALITIES[item["modality"]] for item in items]
+            labels = [MODALITIES[item["modality"].partition(",")[0]] for item in items]
             if max(labels) >= classes:
                 raise ValueError(f"A modality has the class {max(labels)}, but num_class_embeds is only {classes}.")
             result["class_labels"] = drop_labels(torch.tensor(labels), label_dropout)
@@ -242,14 +247,18 @@ class DiffusionModel(nn.Module):
         device = self.scale_factor.device
         if noise is None:
             noise = torch.randn(1, self.denoiser.in_channels, *size)
-        noise = noise.as_subclass(torch.Tensor).to(device, torch.float32)
         with contextlib.nullcontext() if controlnet is None else controlnet.for_one_mask(mask) as control:
             predict: Callable[..., torch.Tensor] = functools.partial(self._predict, control)
             if guidance_scale:
                 predict = Guidance(predict, guidance_scale, one_batch=device.type == "cuda")
-            scheduler = self.scheduler_for(size, steps)
-            latent = self.inferer.sample(noise, functools.partial(predict, **conditions), scheduler, verbose=progress)
-        return latent / self.scale_factor
+
+            # The scheduler's steps stay on the CPU, so that a seed gives DDPM the same noise on every device.
+            def predict_on_device(x: torch.Tensor, timesteps: torch.Tensor, **_: Any) -> torch.Tensor:
+                return predict(x.to(device), timesteps=timesteps.to(device), **conditions).cpu()
+
+            start, scheduler = convert_to_tensor(noise).to("cpu", torch.float32), self.scheduler_for(size, steps)
+            latent = self.inferer.sample(start, predict_on_device, scheduler, verbose=progress)
+        return latent.to(device) / self.scale_factor
 
     def scheduler_for(self, size: Sequence[int], steps: int | None) -> Any:
         """A scheduler whose `timesteps` are those that `sample` takes."""

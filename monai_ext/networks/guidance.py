@@ -57,7 +57,7 @@ class Guidance:
     def _predict_both(self, first: dict[str, Any], second: dict[str, Any]) -> tuple[torch.Tensor, ...]:
         if self.one_batch:
             try:
-                batch = {name: torch.cat([first[name], second[name]]) for name in first if first[name] is not None}
+                batch = {name: torch.cat([first[name], second[name]]) for name in first}
                 return self.predict(**batch).chunk(2)
             except torch.OutOfMemoryError:
                 logger.info("The two halves of guidance don't fit in memory together, so they run one after the other.")

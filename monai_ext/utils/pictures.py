@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import colorsys
 import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,7 +19,12 @@ Planes = list[np.ndarray]  # three RGB images with values in [0, 1]
 
 # The axes of an RAS volume that run across and up each plane.
 _AXES = {"axial": (0, 1), "coronal": (0, 2), "sagittal": (1, 2)}
-_CELL, _GAP, _LINE = 256, 8, 24
+# The patient's sides at the left and the right edge of a plane, by the axis that runs across it.
+_SIDES = {0: "RL", 1: "AP"}
+_CELL, _GAP, _LINE, _MARGIN = 256, 8, 24, 18  # in pixels; the margin holds a side's letter
+_MARK = "#ffd060"
+_COLUMN = _CELL + 2 * _MARGIN + _GAP
+_GOLDEN_RATIO = 0.618034  # as a step around the colour circle, it keeps neighbouring labels far apart
 
 
 def image_planes(image: torch.Tensor) -> Planes:
@@ -33,6 +39,12 @@ def latent_planes(latent: torch.Tensor) -> Planes:
     return _cut(0.5 + (channels - mean) / (5 * deviation.clamp(min=1e-12)))
 
 
+def label_planes(labels: torch.Tensor) -> Planes:
+    """An RAS label map `[1, X, Y, Z]` with a colour for each label from 1 to 255, and black for 0."""
+    colours = np.array([colorsys.hsv_to_rgb(label * _GOLDEN_RATIO % 1, 0.65, label > 0) for label in range(256)])
+    return [colours[plane[..., 0].astype(np.uint8)] for plane in _cut(labels[:1])]
+
+
 def error_planes(error: torch.Tensor, limit: float) -> Planes:
     """A difference `[1, X, Y, Z]`, from blue at `-limit` through white to red at `limit`."""
     return [1 - np.concatenate([-plane, abs(plane), plane], axis=-1).clip(0, 1) for plane in _cut(error[:1] / limit)]
@@ -40,19 +52,19 @@ def error_planes(error: torch.Tensor, limit: float) -> Planes:
 
 def draw(rows: Mapping[str, Planes], size: Sequence[int], spacing: Sequence[float]) -> Image.Image:
     """
-    Lay out captioned rows of planes.
+    Lay out captioned rows of planes, and mark the patient's right and left, or front and back, beside each.
 
     Args:
         rows: the planes of each volume, by caption.
-        size: in voxels, of the box that every volume fills.
-        spacing: of those voxels, so that all is drawn in true proportion.
+        size: the size in voxels of the box that every volume fills.
+        spacing: the size of those voxels, so that all is drawn in true proportion.
     """
     extent = [float(length * step) for length, step in zip(size, spacing, strict=True)]
     pixels = [max(1, round(_CELL * length / max(extent))) for length in extent]
     height = max(pixels[up] for _, up in _AXES.values())
-    sheet = Image.new("RGB", (3 * (_CELL + _GAP) + _GAP, _LINE + len(rows) * (_LINE + height + _GAP)), "#202020")
+    sheet = Image.new("RGB", (3 * _COLUMN + _GAP, _LINE + len(rows) * (_LINE + height + _GAP)), "#202020")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(15)
-    centres = [_GAP + column * (_CELL + _GAP) + _CELL // 2 for column in range(3)]
+    centres = [_GAP + column * _COLUMN + _MARGIN + _CELL // 2 for column in range(3)]
     for centre, name in zip(centres, _AXES, strict=True):
         pen.text((centre - pen.textlength(name, font) / 2, 4), name, "#a0a0a0", font)
 
@@ -63,6 +75,11 @@ def draw(rows: Mapping[str, Planes], size: Sequence[int], spacing: Sequence[floa
             tile = Image.fromarray((np.nan_to_num(plane).clip(0, 1) * 255).round().astype(np.uint8))
             tile = tile.resize((pixels[across], pixels[up]), Image.Resampling.BILINEAR)
             sheet.paste(tile, (centre - tile.width // 2, top + _LINE + (height - tile.height) // 2))
+            for direction, letter in zip((-1, 1), _SIDES[across], strict=True):
+                middle = centre + direction * (tile.width + _MARGIN) // 2
+                pen.text(
+                    (middle - pen.textlength(letter, font) / 2, top + _LINE + height // 2 - 9), letter, _MARK, font
+                )
     return sheet
 
 

@@ -9,9 +9,10 @@ from monai_ext.workflows.diffusion_training import train_diffusion
 from monai_ext.workflows.encoding import encode
 from monai_ext.workflows.evaluation import evaluate
 from monai_ext.workflows.exchange import export_cache, import_cache
+from monai_ext.workflows.model_export import export_model
 from monai_ext.workflows.report import FailedInputsError, Report
 from monai_ext.workflows.runtime import Runtime
-from monai_ext.workflows.sampling import sample
+from monai_ext.workflows.sampling import generate, sample
 from monai_ext.workflows.single_output import reconstructor
 from monai_ext.workflows.upkeep import describe_cache, prune_cache, verify_cache
 
@@ -28,6 +29,8 @@ __all__ = [
     "encode",
     "evaluate",
     "export_cache",
+    "export_model",
+    "generate",
     "import_cache",
     "prune_cache",
     "reconstruct",

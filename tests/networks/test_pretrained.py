@@ -3,7 +3,6 @@ import os
 import re
 from pathlib import Path
 
-import huggingface_hub.constants
 import pytest
 import safetensors.torch
 import torch
@@ -13,6 +12,7 @@ from monai.networks.nets import AutoencoderKL
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.networks.weights.infer_config import infer_config
 from monai_ext.networks.weights.state_dicts import weights_id
+from tests.hub import hub_fixture  # noqa: F401
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -114,22 +114,6 @@ def test_what_shapes_cannot_tell_is_asked_for(given, asked, peer, tmp_path):
     safetensors.torch.save_file(peer.state_dict(), tmp_path / "bare.safetensors")
     with pytest.raises(ValueError, match=f"can't tell {asked}"):
         AutoencoderKlMaisi.from_pretrained(tmp_path / "bare.safetensors", **given)
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Puts a file into an empty, offline Hugging Face cache."""
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-
-    def put(repository, file, content):
-        root, commit = tmp_path / f"models--nvidia--{repository}", "0" * 40
-        (root / "snapshots" / commit / "models").mkdir(parents=True)
-        (root / "refs").mkdir()
-        (root / "refs" / "main").write_text(commit)
-        torch.save(content, root / "snapshots" / commit / "models" / file)
-
-    return put
 
 
 @pytest.mark.parametrize(

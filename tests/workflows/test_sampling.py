@@ -1,5 +1,7 @@
 import itertools
 import json
+import os
+import random
 import shutil
 from functools import partial
 from pathlib import Path
@@ -11,13 +13,15 @@ import safetensors.torch
 import torch
 from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import DiffusionModelUNetMaisi
 from monai.data import MetaTensor
+from monai.networks.schedulers import DDPMScheduler
 from PIL import Image
 
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.networks.denoiser import MAISI_DENOISER, define, define_scheduler
 from monai_ext.networks.diffusion_model import DiffusionModel
 from monai_ext.training.batches import derive_seed
-from monai_ext.workflows import Runtime, sample
+from monai_ext.workflows import Runtime, generate, sample
+from tests.diffusion import DENOISER, diffusion_model, monai_latent, monai_scan
 from tests.workflows import tiny
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -77,7 +81,7 @@ def test_nvidias_layout_gives_the_same_scan(wrap, tmp_path):
     np.testing.assert_array_equal(voxels(path), voxels(run(MODEL, tmp_path)[0]))
 
 
-@pytest.mark.parametrize("steps", [None, 10, 30])
+@pytest.mark.parametrize("steps", [None, 10, 30, 300, 600])
 def test_ddpm_reaches_the_data_with_all_steps_and_with_few(steps):
     model = DiffusionModel(define("denoiser", tiny.DENOISER), define_scheduler("ddpm"), torch.device("cpu"))
     model.set_scale_factor(0.5)
@@ -89,6 +93,7 @@ def test_ddpm_reaches_the_data_with_all_steps_and_with_few(steps):
     noises = []
     model.denoiser.forward = lambda x, **kwargs: noises.append(perfect(x, **kwargs)) or noises[-1]
     torch.testing.assert_close(model.sample([8, 8, 8], {}, steps), torch.full((1, 4, 8, 8, 8), 6.0), atol=1e-3, rtol=0)
+    assert len(noises) == (steps or 1000)
     # Every step must hand on just as much noise as the next one's timestep stands for.
     deviations = [noise.std().item() for noise in noises]
     assert max(deviations) < 1.1
@@ -104,14 +109,105 @@ def test_the_published_ddpm_architecture_needs_no_arguments(tmp_path):
     for parameter in network.parameters():
         if not parameter.any():  # or the output would be 0
             torch.nn.init.normal_(parameter, std=0.02)
-    torch.save({"unet_state_dict": network.state_dict(), "scale_factor": 1.0}, tmp_path / "unet.pt")
-    model = DiffusionModel.load(tmp_path / "unet.pt", MAISI_DENOISER, None, torch.device("cpu"))
+    state = network.state_dict()
+    # MONAI 1.4 stored an output projection that it didn't apply.
+    state |= {key.replace("to_q", "out_proj"): value for key, value in state.items() if ".attn.to_q." in key}
+    torch.save({"unet_state_dict": state, "scale_factor": 1.0}, tmp_path / "unet.pt")
+    with pytest.warns(UserWarning, match="out_proj.* go unused"):
+        model = DiffusionModel.load(tmp_path / "unet.pt", MAISI_DENOISER, None, torch.device("cpu"))
     (tmp_path / "unet.pt").unlink()
     item = {"spacing": [1, 1, 1], "top_region_index": [1, 0, 0, 0], "bottom_region_index": [0, 1, 0, 0]}
     inputs = {"x": torch.randn(1, 4, 16, 8, 8), "timesteps": torch.tensor([5]), **model.conditions([item])}
     with torch.no_grad():
         torch.testing.assert_close(model.denoiser(**inputs), network(**inputs))
     assert type(model.inferer.scheduler).__name__ == "DDPMScheduler"
+
+
+@pytest.mark.parametrize("scale", [None, 0, 1, 4.5])
+def test_a_guided_scan_equals_a_loop_written_with_monai_alone(scale, tmp_path):
+    model, noise = diffusion_model(), torch.randn(1, 4, 4, 2, 6)
+    model.save(tmp_path)
+    options = {"modality": "t2", "spacing": [1, 2, 3], "inference_steps": 3}
+    [scan] = generate(WEIGHTS, tmp_path, noise=noise, guidance_scale=scale, **options)
+
+    def expected(scale):
+        return monai_scan(WEIGHTS, monai_latent(model.denoiser, noise, 3, 10, [1, 2, 3], scale) / 0.8, ct=False)
+
+    torch.testing.assert_close(scan.as_tensor(), expected(scale), atol=0.1, rtol=0)
+    assert (scan - expected(2)).abs().max() > 10
+    assert torch.equal(scan.affine, torch.diag(torch.tensor([1, 2, 3, 1.0])).double())
+
+
+def test_guidance_needs_a_model_that_has_learnt_the_unknown_label(tmp_path, caplog):
+    run(MODEL, tmp_path, guidance_scale=2)
+    assert "without label dropout" in caplog.text
+    diffusion_model(partial(DENOISER, num_class_embeds=None)).save(tmp_path)
+    with pytest.raises(ValueError, match="works on the modality"):
+        run(tmp_path, tmp_path, guidance_scale=2)
+
+
+def test_generate_gives_what_sample_writes_and_changes_nothing(tmp_path, monkeypatch):
+    diffusion_model(scheduler=partial(DDPMScheduler, num_train_timesteps=3)).save(tmp_path / "model")  # draws noise
+    monkeypatch.chdir(tmp_path)
+    options = {"size": [8], "spacing": [2.0], "count": 2, "seed": 3}
+
+    before = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].copy()
+    scans = generate(WEIGHTS, "model", **options)
+    assert os.listdir() == ["model"]
+    paths = sample(WEIGHTS, "model", "out", **options)
+    assert torch.equal(torch.get_rng_state(), before[0])
+    assert random.getstate() == before[1]
+    np.testing.assert_array_equal(np.random.get_state()[1], before[2])
+    for scan, path in zip(scans, paths, strict=True):
+        assert isinstance(scan, MetaTensor)
+        np.testing.assert_array_equal(scan[0], voxels(path))
+        np.testing.assert_array_equal(scan.affine, nib.load(path).affine)
+
+
+def test_a_different_earlier_sample_is_renamed_with_its_files(tmp_path):
+    def draw(spacing):
+        [path] = run(MODEL, tmp_path, spacing=spacing, inference_steps=1)
+        assert path.name == "ct_seed0_000.nii.gz"
+        return voxels(path)
+
+    first, second, third, _ = map(draw, [1, 2, 3, 3])
+    names = {"ct_seed0_000_earlier1": (1, first), "ct_seed0_000_earlier2": (2, second), "ct_seed0_000": (3, third)}
+    assert set(os.listdir(tmp_path)) == {name + ending for name in names for ending in (".nii.gz", ".png", ".json")}
+    for name, (spacing, expected) in names.items():
+        np.testing.assert_array_equal(voxels(tmp_path / f"{name}.nii.gz"), expected)
+        assert json.loads((tmp_path / f"{name}.json").read_text())["spacing"] == [spacing] * 3
+
+
+def test_the_record_is_enough_to_draw_the_scan_again(tmp_path):
+    path = run(MODEL, tmp_path, seed=7, count=2, modality="t1", guidance_scale=1.5)[1]
+    record = json.loads((tmp_path / "mri_t1_seed7_001.json").read_text())
+    keys = ["weights", "diffusion_weights", "size", "spacing", "modality", "seed", "inference_steps", "guidance_scale"]
+    again = generate(**{key: record[key] for key in keys}, count=record["number"] + 1)[-1]
+    np.testing.assert_array_equal(again[0], voxels(path))
+
+
+def test_a_failed_write_leaves_the_earlier_sample_in_place(tmp_path, monkeypatch):
+    run(MODEL, tmp_path, inference_steps=1)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+    def fill_disk(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(Image.Image, "save", fill_disk)
+    with pytest.raises(OSError, match="No space"):
+        run(MODEL, tmp_path, inference_steps=1, spacing=2)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_model_of_two_contrasts_and_its_own_intensity_range(tmp_path):
+    model, noise = diffusion_model(partial(DENOISER, in_channels=8, out_channels=8)), torch.randn(1, 8, 2, 2, 2)
+    model.example, model.intensity_range = {"modality": "mri_t1, mri_t2", "spacing": [1, 1, 1]}, [-100, 300]
+    model.save(tmp_path)
+    [path] = sample(WEIGHTS, tmp_path, tmp_path, noise=noise, inference_steps=1)
+    assert path.name == "mri_t1+mri_t2_seed0_000.nii.gz"
+    latents = monai_latent(model.denoiser, noise, 1, 9, [1, 1, 1]).chunk(2, dim=1)
+    expected = torch.cat([monai_scan(WEIGHTS, latent / 0.8, ct=False) for latent in latents]).clamp(max=1000)
+    np.testing.assert_allclose(voxels(path), expected.movedim(0, -1) * 0.4 - 100, atol=0.05)
 
 
 def test_a_modality_that_the_model_never_saw_gets_a_warning(tmp_path, caplog):
@@ -126,6 +222,15 @@ def test_a_modality_that_the_model_never_saw_gets_a_warning(tmp_path, caplog):
         ({"spacing": [1, 0, 1]}, "spacing must be"),
         ({"modality": "pet"}, "'pet' is unknown"),
         ({"count": 0}, "count is 0"),
+        ({"inference_steps": 1001}, "only 1000 timesteps"),
+        ({"guidance_scale": -1}, "guidance_scale is -1"),
+        ({"guidance_scale": float("nan")}, "guidance_scale is nan"),
+        ({"modality": "t1, t2"}, "draws 1 at a time"),
+        ({"noise": torch.zeros(1, 4, 4, 2, 4)}, r"need \[1, 4, 4, 2, 6\]"),
+        ({"noise": torch.zeros(4, 4, 2, 6)}, "noise must be"),
+        ({"noise": torch.zeros(1, 4, 4, 2, 6), "count": 2}, "one `noise` gives one scan"),
+        ({"mask": "mask.nii.gz"}, "needs a ControlNet"),
+        ({"controlnet_weights": "rflow-ct"}, "no mask"),
         ({"scheduler": "ddpm"}, "was trained with the scheduler"),
         ({"top_region_index": [1, 0, 0, 0]}, "without body regions"),
     ],
@@ -137,6 +242,11 @@ def test_mistakes_are_reported_before_any_work(options, message, tmp_path):
 
 
 def test_wrong_models_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="its autoencoder is needed"):
+        sample(None, MODEL, tmp_path)
+    with pytest.raises(ValueError, match="not a diffusion model"):
+        sample(WEIGHTS, WEIGHTS, tmp_path)
+
     tiny.AUTOENCODER().save_pretrained(tmp_path / "other")
     with pytest.raises(ValueError, match="belongs to the autoencoder"):
         sample(tmp_path / "other", MODEL, tmp_path)

@@ -1,37 +1,46 @@
-# Draw new scans from a diffusion model, each as a NIfTI file with a PNG.
-#   python -m monai.bundle run --config_file configs/sample.yaml \
-#     --weights run/autoencoder --diffusion_weights run/diffusion --output_dir samples --count 4
+# Draw new scans from a diffusion model, each as a NIfTI file with a picture and a record of how it was made.
+#   python -m monai.bundle run --config_file configs/sample.yaml --diffusion_weights rflow-ct --output_dir samples
 
-weights: null  # the autoencoder: a name, a folder or a weights file
-diffusion_weights: null  # a folder that train_diffusion wrote, or a file in NVIDIA's layout
+# rflow-ct, ddpm-ct, rflow-mr, rflow-mr-brain, a folder that train_diffusion wrote, or a file in NVIDIA's layout.
+diffusion_weights: null
+weights: null  # its autoencoder: a name, a folder or a weights file. A published model brings its own.
 output_dir: null
 count: 1
 seed: 0
 inference_steps: null  # by default 30 for rectified flow, and 1000 for DDPM
+guidance_scale: null  # of classifier-free guidance; by default that of a published model, or else 0 for none
 
-# By default, those of the first scan that the model was trained on.
+# By default NVIDIA's for a published model, or else those of the first scan that the model was trained on.
 size: null  # in voxels, such as [256, 256, 128]
 spacing: null  # in mm, such as [1.5, 1.5, 2.0]
 modality: null
 top_region_index: null  # for a model that knows body regions, such as [0, 1, 0, 0] for the chest
 bottom_region_index: null
 
+mask: null  # a label map for the scans to follow; they get its grid
+controlnet_weights: null  # a folder that train_controlnet wrote, or a file. rflow-ct and ddpm-ct bring their own.
+keep_background: false  # keep what was drawn where the mask is 0, instead of making it air
+
 # Only for a file in NVIDIA's layout that isn't of a published model. As in train_diffusion.yaml.
 denoiser: null
 scheduler: null
 
-# How the networks run. None of these changes the results, except the precision.
+# How the networks run. None of these changes the results, except the precision and the window.
 num_splits: 1
+dim_split: null  # by default the longest axis
+window: null  # maisi, or a size in voxels, to decode in overlapping windows as NVIDIA does
 ranks_per_volume: null
 max_memory: null
 scratch_dir: null
-precision: float32
+precision: auto  # float16 on CUDA, and float32 elsewhere
 device: null
 compile: false
 
 runtime:
   _target_: monai_ext.workflows.Runtime
   num_splits: "@num_splits"
+  dim_split: "@dim_split"
+  window: "@window"
   ranks_per_volume: "@ranks_per_volume"
   max_memory: "@max_memory"
   scratch_dir: "@scratch_dir"
@@ -53,13 +62,17 @@ job:
   modality: "@modality"
   top_region_index: "@top_region_index"
   bottom_region_index: "@bottom_region_index"
+  guidance_scale: "@guidance_scale"
+  mask: "@mask"
+  controlnet_weights: "@controlnet_weights"
+  keep_background: "@keep_background"
   denoiser: "@denoiser"
   scheduler: "@scheduler"
   runtime: "@runtime"
 
 initialize:
 - _target_: monai_ext.workflows.check_keys
-  required: [weights, diffusion_weights, output_dir]
+  required: [diffusion_weights, output_dir]
 run:
 - _target_: monai_ext.workflows.run_job
   job: "@job"

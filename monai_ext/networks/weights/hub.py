@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,19 +32,64 @@ class HubFile:
 
 
 @dataclass(frozen=True)
+class Grids:
+    """
+    The sizes and spacings that a published denoiser is meant for.
+
+    Attributes:
+        sizes: the sizes in voxels.
+        finest: the least spacing along any axis, in mm.
+        coarsest: the greatest spacing along each axis, in mm.
+        text: the same in words.
+    """
+
+    sizes: Sequence[tuple[int, ...]]
+    finest: float
+    coarsest: tuple[float, float, float]
+    text: str
+
+    def contain(self, size: Sequence[int], spacing: Sequence[float]) -> bool:
+        steps = zip(spacing, self.coarsest, strict=True)
+        return tuple(size) in self.sizes and all(self.finest <= step <= coarsest for step, coarsest in steps)
+
+
+_CT_GRIDS = Grids(
+    [(width, width, slices) for width in (256, 384, 512) for slices in range(128, 769, 128)],
+    finest=0.5,
+    coarsest=(3, 3, 5),
+    text="128 to 768 square slices, in steps of 128, of 256, 384 or 512 voxels; 0.5 to 3 mm within a slice, and 0.5 "
+    "to 5 mm between slices",
+)
+_MR_GRIDS = Grids(
+    [*((width, width, 128) for width in (128, 256, 384, 512)), (128, 256, 256), (256, 128, 256), (256, 256, 256)],
+    finest=0.4,
+    coarsest=(5, 5, 5),
+    text="128 square slices of 128, 256, 384 or 512 voxels, or 256 slices of 128×256, 256×128 or 256×256; 0.4 to 5 mm",
+)
+_BRAIN_GRIDS = Grids(
+    list(itertools.product((128, 256, 384, 512), (128, 256, 384, 512), (128, 256))),
+    finest=0.4,
+    coarsest=(5, 5, 5),
+    text="multiples of 128 up to 512×512×256 voxels; 0.4 to 5 mm",
+)
+
+
+@dataclass(frozen=True)
 class PublishedDenoiser(HubFile):
     """
     Attributes:
         autoencoder: the name of the autoencoder whose latents it models.
         scheduler: `"rflow"` or `"ddpm"`.
         guidance_scale: the strength of classifier-free guidance that NVIDIA samples it with.
+        grids: the sizes and spacings that it is meant for.
         defaults: the size and conditions that NVIDIA samples it with.
     """
 
     autoencoder: str
     scheduler: str
     guidance_scale: float
-    defaults: Mapping[str, Any] = field(hash=False)
+    grids: Grids
+    defaults: Mapping[str, Any]
 
 
 AUTOENCODERS = {
@@ -58,6 +104,7 @@ DENOISERS = {
         autoencoder="maisi-v1",
         scheduler="rflow",
         guidance_scale=0.0,
+        grids=_CT_GRIDS,
         defaults={"modality": "ct", "size": [256, 256, 128], "spacing": [1.7, 1.7, 2.0]},
     ),
     "ddpm-ct": PublishedDenoiser(
@@ -66,6 +113,7 @@ DENOISERS = {
         autoencoder="maisi-v1",
         scheduler="ddpm",
         guidance_scale=0.0,
+        grids=_CT_GRIDS,
         defaults={
             "modality": "ct",
             "size": [256, 256, 128],
@@ -80,6 +128,7 @@ DENOISERS = {
         autoencoder="maisi-v2",
         scheduler="rflow",
         guidance_scale=15.0,
+        grids=_MR_GRIDS,
         defaults={"modality": "mri_t1", "size": [128, 256, 256], "spacing": [1.25, 1.0, 1.0]},
     ),
     "rflow-mr-brain": PublishedDenoiser(
@@ -88,6 +137,7 @@ DENOISERS = {
         autoencoder="maisi-v1",
         scheduler="rflow",
         guidance_scale=2.0,
+        grids=_BRAIN_GRIDS,
         defaults={"modality": "mri_t1", "size": [256, 256, 128], "spacing": [0.94, 0.94, 1.36]},
     ),
 }

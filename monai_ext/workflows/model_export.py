@@ -1,0 +1,115 @@
+"""Writing a model in the layout that NVIDIA's scripts load."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from monai_ext.networks import AutoencoderKlMaisi
+from monai_ext.networks.controlnet import ControlNetModel
+from monai_ext.networks.denoiser import MAISI_DENOISER, Definition, define, takes_flash_attention
+from monai_ext.networks.diffusion_model import DiffusionModel
+from monai_ext.networks.weights.folder import read_model, with_config
+from monai_ext.networks.weights.hub import AUTOENCODERS, DENOISERS, locate
+from monai_ext.networks.weights.state_dicts import plain_key, unwrap
+from monai_ext.utils.files import atomic_path
+
+__all__ = ["export_model"]
+
+logger = logging.getLogger(__name__)
+
+Exported = tuple[Any, dict[str, Any]]  # what goes into the weights file, and what goes into the JSON file
+
+_CPU = torch.device("cpu")
+_MONAI_AUTOENCODER = "monai.apps.generation.maisi.networks.autoencoderkl_maisi.AutoencoderKlMaisi"
+# With these, MONAI's class computes what ours does, on a CPU as on a GPU. Its own defaults split the volume.
+_WHOLE_VOLUME = {"num_splits": 1, "dim_split": 1, "norm_float16": False}
+
+
+def export_model(model: str | os.PathLike, output: str | os.PathLike) -> Path:
+    """
+    Write an autoencoder, a diffusion model or a ControlNet as NVIDIA's scripts load it. Returns the weights file.
+
+    Beside it goes a JSON file of the same name with the network's definition, under the keys of NVIDIA's
+    `config_network_*.json`.
+
+    Args:
+        model: a saved model's folder, a weights file, or the name of a published autoencoder or denoiser.
+        output: the weights file to write, such as `"models/mine.pt"`.
+    """
+    output = Path(output).expanduser()
+    if output.suffix.lower() not in (".pt", ".pth") or output.is_dir():
+        raise ValueError(f"The output is {output}, but it must be a file whose name ends in .pt.")
+    path = locate(model, {**AUTOENCODERS, **DENOISERS})
+    if output.exists() and output.samefile(path):
+        raise ValueError(f"The output {output} is the model itself. Choose another name.")
+
+    content, definitions = _choose_exporter(path)(path)
+    beside = output.with_suffix(".json")
+    if beside.exists() and not _is_earlier_export(beside, definitions):
+        raise ValueError(f"The definition would overwrite {beside}, which holds something else. Choose another name.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_path(beside) as json_file, atomic_path(output) as weights_file, weights_file.open("wb") as stream:
+        json_file.write_text(json.dumps(definitions, indent=2) + "\n", encoding="utf-8")
+        torch.save(content, stream)
+    logger.info("Wrote %s, and its definition to %s.", output, beside)
+    return output
+
+
+def _choose_exporter(path: Path) -> Any:
+    parts = {plain_key(key).partition(".")[0] for key in unwrap(read_model(path)[0], path)}
+    if "controlnet_cond_embedding" in parts:
+        return _controlnet
+    return _autoencoder if "encoder" in parts else _denoiser
+
+
+def _autoencoder(path: Path) -> Exported:
+    vae = AutoencoderKlMaisi.from_pretrained(path)
+    config = vae.config
+    # Bare, because some of NVIDIA's scripts look for no wrapper.
+    return with_config(vae.state_dict(), config), {
+        "spatial_dims": config["spatial_dims"],
+        "image_channels": config["in_channels"],
+        "latent_channels": config["latent_channels"],
+        "autoencoder_def": {"_target_": _MONAI_AUTOENCODER, **config, **_WHOLE_VOLUME},
+    }
+
+
+def _denoiser(path: Path) -> Exported:
+    model = DiffusionModel.load(path, None, None, _CPU)
+    timesteps = model.inferer.scheduler.num_train_timesteps
+    content = {
+        "num_train_timesteps": timesteps,
+        "scale_factor": model.scale_factor,  # as a tensor, because their scripts move it to the device
+        "unet_state_dict": with_config(model.denoiser.state_dict(), model.config),
+    }
+    return content, {
+        "include_body_region": "top_region_index" in model.vectors,
+        "diffusion_unet_def": _with_flash_attention(model.definitions["denoiser"]),
+        "noise_scheduler": {**model.definitions["scheduler"], "num_train_timesteps": timesteps},
+    }
+
+
+def _controlnet(path: Path) -> Exported:
+    controlnet = ControlNetModel.load(path, define("denoiser", MAISI_DENOISER), _CPU)
+    content = {"controlnet_state_dict": with_config(controlnet.network.state_dict(), controlnet.config)}
+    return content, {"controlnet_def": _with_flash_attention(controlnet.definition)}
+
+
+def _with_flash_attention(definition: Definition) -> Definition:
+    """Large scans need it, but MONAI refuses it without a GPU. So it is an expression for MONAI's config parser."""
+    flash = {"use_flash_attention": "$torch.cuda.is_available()"} if takes_flash_attention(definition) else {}
+    return {**definition, **flash}
+
+
+def _is_earlier_export(path: Path, definitions: Mapping[str, Any]) -> bool:
+    try:
+        return set(json.loads(path.read_bytes())) == definitions.keys()
+    except (ValueError, TypeError):
+        return False

@@ -1,0 +1,48 @@
+from collections import Counter
+
+import pytest
+import torch
+
+from monai_ext.networks.guidance import Guidance, drop_labels
+from tests.diffusion import diffusion_model
+
+
+@pytest.mark.parametrize(
+    ("label", "shares"),
+    [
+        (1, {1: 0.9, 0: 0.1}),
+        (3, {3: 0.81, 1: 0.09, 0: 0.1}),
+        (8, {8: 0.9, 0: 0.1}),
+        (9, {9: 0.81, 8: 0.09, 0: 0.1}),
+        (33, {33: 0.81, 8: 0.09, 0: 0.1}),
+    ],
+)
+def test_labels_are_dropped_as_often_as_in_nvidias_recipe(label, shares):
+    torch.manual_seed(0)
+    counts = Counter(drop_labels(torch.full((50_000,), label), 0.1).tolist())
+    assert {key: count / 50_000 for key, count in counts.items()} == pytest.approx(shares, abs=0.005)
+
+
+def test_conditions_drop_only_the_label_and_only_if_asked():
+    model, items = diffusion_model(), [{"modality": "mri_t2", "spacing": [1, 2, 3]}]
+    before = torch.get_rng_state()
+    assert model.conditions(items)["class_labels"].tolist() == [10]
+    assert torch.equal(torch.get_rng_state(), before)
+    dropped = {name: value.tolist() for name, value in model.conditions(items, label_dropout=1).items()}
+    assert dropped == {"class_labels": [0], "spacing_tensor": [[100, 200, 300]]}
+
+
+@pytest.mark.parametrize(("room", "batches"), [(2, [2, 2]), (1, [2, 1, 1, 1, 1])])
+def test_both_halves_run_as_one_batch_while_they_fit(room, batches):
+    seen = []
+
+    def predict(x, class_labels, spacing):
+        seen.append(len(x))
+        if len(x) > room:
+            raise torch.OutOfMemoryError
+        return x * class_labels + spacing
+
+    guided = Guidance(predict, scale=3, one_batch=True)
+    for _ in range(2):
+        assert guided(torch.tensor([2.0]), class_labels=torch.tensor([9]), spacing=torch.tensor([100.0])) == 154
+    assert seen == batches

@@ -1,0 +1,108 @@
+import json
+import os
+from functools import partial
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from monai.data import MetaTensor
+from nibabel.orientations import axcodes2ornt
+
+from monai_ext.networks.controlnet import ControlNetModel
+from monai_ext.workflows import generate, sample
+from monai_ext.workflows.masks import Mask
+from tests.diffusion import diffusion_model, monai_latent, monai_scan, randomised
+
+WEIGHTS = Path(__file__).parents[1] / "fixtures" / "autoencoder_v1"
+SPACING = [1.0, 1.5, 2.0]
+AFFINE = nib.affines.from_matvec(np.diag(SPACING), [5, -7, 11])
+LABELS = np.random.default_rng(0).choice([0, 1, 6, 200], (13, 8, 6)).astype(np.uint8)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("run"), diffusion_model()
+    controlnet = randomised(ControlNetModel.from_denoiser(model, 4))
+    controlnet.labels = [0, 1, 6, 200]
+    model.save(folder / "diffusion")
+    controlnet.save(folder / "controlnet")
+    options = {"diffusion_weights": folder / "diffusion", "controlnet_weights": folder / "controlnet"}
+    return model.denoiser, controlnet.network, {"weights": WEIGHTS, "inference_steps": 2, **options}
+
+
+def write(path, labels=LABELS, codes="RAS", affine=AFFINE):
+    image = nib.Nifti1Image(labels, affine)
+    nib.save(image.as_reoriented(nib.orientations.ornt_transform(axcodes2ornt("RAS"), axcodes2ornt(codes))), path)
+    return path
+
+
+@pytest.mark.parametrize(("codes", "guidance"), [("RAS", 0), ("LPS", 3), ("PIR", 0)])
+def test_the_scan_equals_monais_loop_and_lies_on_the_grid_of_the_mask(codes, guidance, models, tmp_path):
+    denoiser, controlnet, options = models
+    mask, noise = write(tmp_path / "labels.nii.gz", codes=codes), torch.randn(1, 4, 4, 2, 2)
+    [path] = sample(output_dir=tmp_path / "out", mask=mask, noise=noise, guidance_scale=guidance, **options)
+
+    padded = torch.from_numpy(np.pad(LABELS, [(0, 3), (0, 0), (0, 2)]))[None, None]
+    latent = monai_latent(denoiser, noise, 2, 1, SPACING, guidance, controlnet, padded)
+    assert (latent - monai_latent(denoiser, noise, 2, 1, SPACING, guidance, controlnet, padded * 0)).abs().max() > 0.01
+    expected = np.where(LABELS == 0, -1000, monai_scan(WEIGHTS, latent / 0.8)[0, :13, :8, :6])
+    np.testing.assert_allclose(nib.as_closest_canonical(nib.load(path)).get_fdata(), expected, atol=0.2)
+
+    given, beside = nib.load(mask), nib.load(tmp_path / "out" / "ct_seed0_000_mask.nii.gz")
+    np.testing.assert_array_equal(beside.get_fdata(), given.get_fdata())
+    for image in (nib.load(path), beside):
+        assert image.shape == given.shape
+        np.testing.assert_array_equal(image.affine, given.affine)
+    assert json.loads((tmp_path / "out" / "ct_seed0_000.json").read_text())["mask"] == str(mask)
+
+
+def test_a_metatensor_does_as_well_as_a_file_and_the_background_can_stay(models, tmp_path, caplog):
+    draw, lesion = partial(generate, **models[2]), np.where(LABELS == 6, 7, 0).astype(np.uint8)
+    [cleared] = draw(mask=write(tmp_path / "labels.nii", lesion))
+    assert "never seen the labels [7]" in caplog.text
+    assert "--keep-background" in caplog.text
+    [kept] = draw(mask=MetaTensor(lesion[None], affine=AFFINE), keep_background=True)
+    assert kept[0][lesion == 0].std() > 1
+    np.testing.assert_array_equal(cleared[0], np.where(lesion == 0, -1000, kept[0]))
+    np.testing.assert_array_equal(kept.affine, AFFINE)
+
+
+def test_another_spacing_is_only_for_the_drawing(tmp_path):
+    coarse = LABELS[:6, :4, :3]
+    fine = coarse.repeat(2, 0).repeat(2, 1).repeat(2, 2)
+    mask = Mask.read(write(tmp_path / "labels.nii", fine, "SLP"), [2, 3, 4])
+    assert (mask.spacing, mask.ras_size) == ([2, 3, 4], [6, 4, 3])
+    np.testing.assert_array_equal(mask.in_ras([6, 4, 3])[0], coarse)
+
+    def heights(affine, size):
+        return nib.affines.apply_affine(affine, np.moveaxis(np.indices(size), 0, -1)) @ [1, 10, 100]
+
+    restored = mask.restore(torch.from_numpy(heights(mask.ras_affine, [8, 8, 8])).float()[None])[0]
+    inner = (slice(1, -1),) * 3
+    np.testing.assert_allclose(restored[inner], heights(mask.affine, mask.labels.shape)[inner], atol=1e-3)
+
+
+def test_an_earlier_sample_keeps_its_mask(models, tmp_path):
+    options, out = models[2], tmp_path / "out"
+    sample(output_dir=out, mask=write(tmp_path / "labels.nii"), **options)
+    sample(output_dir=out, size=8, **{**options, "controlnet_weights": None})
+    assert [name for name in os.listdir(out) if "mask" in name] == ["ct_seed0_000_earlier1_mask.nii.gz"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "changes", "message"),
+    [
+        (LABELS * np.float32(0.5), {}, r"labels\.nii has the value 0\.5"),
+        (LABELS * np.int16(2), {}, r"labels\.nii has the value 400"),
+        (LABELS * 0, {}, "0 everywhere"),
+        (LABELS, {"size": 32}, "gets the grid of its mask"),
+        (LABELS, {"mask": torch.ones(1, 8, 8, 8)}, "a MetaTensor .* with its affine"),
+        (LABELS, {"controlnet_weights": None}, r"Is it .*controlnet\?"),
+    ],
+)
+def test_mistakes_are_reported_before_any_work(labels, changes, message, models, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        sample(output_dir=tmp_path / "out", **{**models[2], "mask": write(tmp_path / "labels.nii", labels), **changes})
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,77 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from monai.apps.generation.maisi.networks.autoencoderkl_maisi import AutoencoderKlMaisi as MonaiAutoencoder
+from monai.apps.generation.maisi.networks.controlnet_maisi import ControlNetMaisi
+from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import DiffusionModelUNetMaisi
+from monai.bundle import ConfigParser
+from monai.data import MetaTensor
+
+from monai_ext.networks import AutoencoderKlMaisi
+from monai_ext.networks.controlnet import ControlNetModel
+from monai_ext.networks.diffusion_model import DiffusionModel
+from monai_ext.networks.weights import weights_id
+from monai_ext.workflows import export_model, generate
+from tests.diffusion import CPU, diffusion_model, monai_latent, monai_scan, randomised
+from tests.workflows import tiny
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def open_with_monai(path, key):
+    """The file's content, and the component that the JSON file beside it defines."""
+    parser = ConfigParser(json.loads(path.with_suffix(".json").read_text()))
+    return torch.load(path, weights_only=True), parser.get_parsed_content(key)
+
+
+def test_the_three_exports_give_the_same_scan_in_monais_classes(tmp_path):
+    model = diffusion_model()
+    vae = tiny.AUTOENCODER(num_res_blocks=[0, 1, 1], norm_eps=1e-3)
+    vae.save_pretrained(tmp_path / "autoencoder")
+    model.save(tmp_path / "diffusion")
+    randomised(ControlNetModel.from_denoiser(model, 4)).save(tmp_path / "controlnet")
+    names = ("autoencoder", "diffusion", "controlnet")
+    files = [export_model(tmp_path / name, tmp_path / "new" / f"{name}.pt") for name in names]
+
+    state, autoencoder = open_with_monai(files[0], "autoencoder_def")
+    autoencoder.load_state_dict(state)
+    checkpoint, denoiser = open_with_monai(files[1], "diffusion_unet_def")
+    denoiser.load_state_dict(checkpoint["unet_state_dict"])
+    state, controlnet = open_with_monai(files[2], "controlnet_def")
+    controlnet.load_state_dict(state["controlnet_state_dict"])
+    classes = [MonaiAutoencoder, DiffusionModelUNetMaisi, ControlNetMaisi]
+    assert [type(each) for each in (autoencoder, denoiser, controlnet)] == classes
+    scheduler = open_with_monai(files[1], "noise_scheduler")[1]
+    assert (scheduler.use_timestep_transform, checkpoint["num_train_timesteps"]) == (True, 1000)
+
+    mask, noise = torch.randint(1, 256, (1, 1, 8, 8, 16)), torch.randn(1, 4, 2, 2, 4)
+    latent = monai_latent(denoiser, noise, 2, 1, [1, 1, 1], 0, controlnet, mask)
+    expected = monai_scan(autoencoder, latent / checkpoint["scale_factor"].to("cpu"))
+    # The folders, and the exported files without any further argument.
+    for weights, diffusion, control in ([tmp_path / name for name in names], files):
+        options = {"mask": MetaTensor(mask[0]), "controlnet_weights": control, "noise": noise, "inference_steps": 2}
+        torch.testing.assert_close(generate(weights, diffusion, **options)[0].as_tensor(), expected, atol=0.2, rtol=0)
+    assert weights_id(AutoencoderKlMaisi.from_pretrained(files[0])) == weights_id(vae)
+
+
+def test_a_released_model_comes_back_with_all_that_it_knew(tmp_path):
+    original = DiffusionModel.load(FIXTURES / "diffusion_v1", None, None, CPU)
+    file = export_model(FIXTURES / "diffusion_v1", tmp_path / "model.pt")
+    assert DiffusionModel.load(file, None, None, CPU).config == original.config
+    torch.save({**torch.load(file), "scale_factor": torch.tensor(0.25)}, file)
+    assert DiffusionModel.load(file, None, None, CPU).scale_factor == 0.25
+
+
+def test_only_an_earlier_export_is_overwritten(tmp_path):
+    source = FIXTURES / "autoencoder_v1"
+    export_model(source, export_model(source, tmp_path / "a.pt"))
+    with pytest.raises(ValueError, match="is the model itself"):
+        export_model(tmp_path / "a.pt", tmp_path / "a.pt")
+    with pytest.raises(ValueError, match=r"ends in \.pt"):
+        export_model(source, tmp_path)
+    (tmp_path / "config.json").write_text('{"mine": 1}')
+    with pytest.raises(ValueError, match=r"would overwrite .*config\.json"):
+        export_model(source, tmp_path / "config.pt")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.json", "a.pt", "config.json"]
