@@ -6,6 +6,7 @@ from monai_ext.data.errors import CacheError, ScanError
 from monai_ext.data.modality import MODALITIES
 from monai_ext.data.sampler import ShapeBatchSampler
 from monai_ext.data.transforms.labels import LoadAlignedLabeld
+from monai_ext.data.transforms.loading import LoadScan, LoadScand
 from monai_ext.data.transforms.preprocessing import Preprocessing
 
 __all__ = [
@@ -14,6 +15,8 @@ __all__ = [
     "LatentCache",
     "LatentDataset",
     "LoadAlignedLabeld",
+    "LoadScan",
+    "LoadScand",
     "OnTheFlyDataset",
     "Preprocessing",
     "ScanError",

@@ -34,6 +34,29 @@ def test_inputs_without_scans_are_refused(name, message, tmp_path):
         find_scans(tmp_path / name)
 
 
+def test_a_scan_that_links_lead_to_is_taken_once_by_its_own_name(tmp_path):
+    touch(tmp_path, "data/v2/a.nii", "data/v2/series/1.dcm", "elsewhere/b.nii", "blob")
+    for link, target in {
+        "latest": "v2",
+        "w": "v2/series",
+        "best.nii": "v2/a.nii",
+        "site": "../elsewhere",
+        "site_again": "../elsewhere",
+        "one.nii": "../blob",
+        "two.nii": "../blob",
+    }.items():
+        (tmp_path / "data" / link).symlink_to(target)
+    assert [scan.name() for scan in find_scans(tmp_path / "data")] == ["one", "site/b", "two", "v2/a", "v2/series"]
+    (scan,) = find_scans(write_json(tmp_path / "data/list.json", {"train": ["latest/a.nii"], "val": ["v2/a.nii"]}))
+    assert (scan.name(), scan.sections) == ("v2/a", ("training", "validation"))
+
+
+def test_a_scan_in_several_datalists_remembers_them_all(tmp_path):
+    one, two = (write_json(tmp_path / name, ["a.nii", "a.nii"]) for name in ("1.json", "2.json"))
+    (scan,) = find_scans([one, two])
+    assert (scan.datalist, scan.other_datalists) == (one, ((two, tmp_path),))
+
+
 def test_the_decathlon_form(tmp_path):
     document = {
         "name": "Spleen",
@@ -95,6 +118,11 @@ def test_datalists_as_people_write_them(name, tmp_path):
     ("text", "message"),
     [
         ("[\n'a.nii']", "line 2, column 1"),
+        ('{"training": ["a.nii"], "training": ["b.nii"]}', 'key "training" twice'),
+        ('[{"image": "a.nii", "image": "b.nii"}]', 'key "image" twice'),
+        pytest.param("[" * 100_000 + "]" * 100_000, "more than 100 deep", id="too deep to parse"),
+        pytest.param('[{"image": "a.nii", "x": ' + "[" * 400 + "]" * 400 + "}]", "100 deep", id="too deep to save"),
+        ('[{"image": ["a.nii", "b.nii"]}, {"image": ["a.nii", "c.nii"]}]', "with other contrasts"),
         ('{"EchoTime": 0.03}', "lists no scans"),
         ('{"training": ["a.nii", {"img": "b.nii"}]}', 'entry 2 of "training".*"img"'),
         ('[{"image": ["t1.nii", 2]}]', "list of paths"),

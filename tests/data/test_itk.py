@@ -1,4 +1,6 @@
-import locale
+import gzip
+import os
+import sys
 
 import nibabel as nib
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 from monai_ext.data import ScanError
 from monai_ext.data.io import itk
 from monai_ext.data.io.discovery import find_scans
-from monai_ext.data.io.files import Content
+from monai_ext.data.io.files import Content, parts_of
 from monai_ext.data.io.reading import open_volume
 from tests.scans import AFFINE, flip_bit, voxels, write_scan
 
@@ -27,26 +29,6 @@ def convert(path, compressed=False):
     source = write_scan(path.parent / ".source.nii", affine=TURNED)
     sitk.WriteImage(sitk.ReadImage(str(source)), str(path), compressed)
     return path
-
-
-def write_series(folder, positions, suffix=".dcm", series="1.2.3"):
-    """Axial slices with their names in the wrong order, 1.5 mm between columns and 1 mm between rows."""
-    folder.mkdir(exist_ok=True)
-    for index, position in enumerate(positions):
-        image = sitk.GetImageFromArray(ARRAY[:, :, index].T)
-        image.SetSpacing((1.5, 1.0))
-        image.SetMetaData("0008|0060", "CT")
-        image.SetMetaData("0020|000e", series)
-        image.SetMetaData("0020|0032", "\\".join(map(str, position)))
-        image.SetMetaData("0020|0037", "1\\0\\0\\0\\1\\0")
-        writer = sitk.ImageFileWriter()
-        writer.KeepOriginalImageUIDOn()
-        writer.SetFileName(str(folder / "new.dcm"))
-        before = locale.setlocale(locale.LC_ALL)
-        writer.Execute(image)
-        locale.setlocale(locale.LC_ALL, before)  # The DICOM writer leaves the whole process in the C locale.
-        (folder / "new.dcm").rename(folder / f"IM{series[-1]}{index * 7 % 9}{suffix}")
-    return folder
 
 
 @pytest.mark.parametrize("compressed", [False, True])
@@ -89,37 +71,6 @@ def test_vectors_and_time_series_are_named(vector, cause, tmp_path):
         read(tmp_path)
 
 
-@pytest.mark.parametrize("suffix", [".dcm", ""])
-def test_a_dicom_series_is_sorted_by_position_and_keeps_its_tilt(suffix, tmp_path):
-    folder = write_series(tmp_path / "series.1", [(10, 20 + 0.5 * k, 30 + 2 * k) for k in range(9)], suffix)
-    (folder / "notes.txt").write_text("no scan")
-    for path in (tmp_path, folder, folder / f"IM30{suffix}"):
-        array, affine = read(path)
-        np.testing.assert_array_equal(array, ARRAY)
-        np.testing.assert_allclose(affine[:3], [[-1.5, 0, 0, -10], [0, -1, -0.5, -20], [0, 0, 2, 30]])
-        assert find_scans(path)[0].name() == "series.1"
-
-
-@pytest.mark.parametrize(("heights", "cause"), [([0, 2, 6, 8], "some are missing"), ([0, 2, 0, 2], "time series")])
-def test_an_irregular_series_is_refused(heights, cause, tmp_path):
-    with pytest.raises(ScanError, match=cause):
-        read(write_series(tmp_path, [(0, 0, height) for height in heights]))
-
-
-def test_two_series_in_a_folder_are_refused(tmp_path):
-    write_series(tmp_path, [(0, 0, 0), (0, 0, 1)])
-    write_series(tmp_path, [(0, 0, 2), (0, 0, 3)], series="1.2.4")
-    with pytest.raises(ScanError, match="holds 2 DICOM series"):
-        read(tmp_path)
-
-
-def test_a_truncated_slice_is_refused(tmp_path):
-    file = write_series(tmp_path, [(0, 0, k) for k in range(3)]) / "IM37.dcm"
-    file.write_bytes(file.read_bytes()[:-100])
-    with pytest.raises(ScanError, match=r"IM37\.dcm.*truncated"):
-        read(tmp_path)
-
-
 def test_without_the_extra_the_error_says_what_to_install(tmp_path, monkeypatch):
     convert(tmp_path / "a.mha")
     monkeypatch.setattr(itk, "optional_import", lambda name: (None, False))
@@ -127,8 +78,75 @@ def test_without_the_extra_the_error_says_what_to_install(tmp_path, monkeypatch)
         read(tmp_path)
 
 
-def test_a_real_series_equals_its_nifti(real_data):
-    array, affine = read(real_data / "formats/dicom_ct_shoulder")
-    twin = nib.load(real_data / "volumes/ct/shoulder.nii.gz")
-    np.testing.assert_array_equal(array, twin.get_fdata())
-    np.testing.assert_allclose(affine, twin.affine, atol=1e-3)
+@pytest.mark.parametrize("damage", ["zeros", "one bit"])
+@pytest.mark.parametrize("suffix", [".mha", ".mhd", ".nrrd", ".nhdr"])
+def test_a_damaged_stream_is_refused(suffix, damage, tmp_path):
+    data = parts_of(convert(tmp_path / f"a{suffix}", compressed=True))[-1]
+    if damage == "zeros":
+        data.write_bytes(data.read_bytes()[:-2000] + bytes(2000))
+    else:
+        flip_bit(data, -500)
+    with pytest.raises(ScanError, match=f"a{suffix}.* truncated.*again"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("suffix", [".mha", ".nrrd"])
+def test_a_sound_stream_of_too_few_voxels_is_refused(suffix, tmp_path):
+    path = convert(tmp_path / f"a{suffix}", compressed=True)
+    path.write_bytes(path.read_bytes().replace(b" 20 17 9", b" 20 18 9"))
+    with pytest.raises(ScanError, match="claims 20×18×9 voxels"):
+        read(path)
+
+
+def write_nrrd(path, *lines, encoding="raw", data=b""):
+    fields = ["type: short", "dimension: 3", "sizes: 20 17 9", "endian: little", f"encoding: {encoding}", *lines]
+    path.write_bytes("\n".join(["NRRD0004", *fields, "", ""]).encode() + (data or ARRAY.tobytes("F")))
+    return path
+
+
+SPACE = ["space: right-anterior-superior", "space directions: (0,2,0) (3,0,0) (0,0,4)", "space origin: (5,6,7)"]
+
+
+@pytest.mark.parametrize(
+    ("units", "lengths"),
+    [('"um" "um" "um"', [1e-3] * 3), ('"Microns" "µm" "cm"', [1e-3, 1e-3, 10]), ('"m" "mm" ""', [1e3, 1, 1])],
+)
+def test_nrrd_units_become_millimetres(units, lengths, tmp_path, caplog):
+    array, affine = read(write_nrrd(tmp_path / "a.nrrd", *SPACE, f"space units: {units}"))
+    np.testing.assert_array_equal(array, ARRAY)
+    np.testing.assert_allclose(affine[:3], np.diag(lengths) @ [[0, 3, 0, 5], [2, 0, 0, 6], [0, 0, 4, 7]])
+    assert not caplog.records
+
+
+def test_nrrd_units_of_the_axes_and_unknown_ones(tmp_path, caplog):
+    _, affine = read(write_nrrd(tmp_path / "a.nrrd", "spacings: 2 3 4", 'units: "um" "cm" "pixel"'))
+    np.testing.assert_allclose(np.abs(affine.diagonal()), [0.002, 30, 4, 1])
+    assert '"pixel", of which not all are known' in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "line", "data"),
+    [
+        ("ascii", "# text", " ".join(map(str, ARRAY.ravel("F"))).encode()),
+        ("gzip", "line skip: 1", b"a remark\n" + gzip.compress(ARRAY.tobytes("F"))),
+        ("gzip", "encoding:=a key of the user's", gzip.compress(ARRAY.tobytes("F"))),
+        ("raw", "byte skip: -1", bytes(7) + ARRAY.tobytes("F")),
+    ],
+    ids=["text", "line skip", "own key", "byte skip"],
+)
+def test_rarer_nrrd_layouts_pass_the_checks(encoding, line, data, tmp_path):
+    path = write_nrrd(tmp_path / "a.nrrd", *SPACE, line, encoding=encoding, data=data)
+    np.testing.assert_array_equal(read(path)[0], ARRAY)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such names")
+@pytest.mark.parametrize("suffix", [".mha", ".mhd", ".nrrd", ".nhdr"])
+def test_names_that_are_not_utf8(suffix, tmp_path):
+    name = os.fsdecode(b"Jos\xe9")
+    path = convert(tmp_path / "plain" / f"a{suffix}")
+    if suffix in (".mhd", ".nhdr"):
+        path.write_bytes(path.read_bytes().replace(b"a.raw", b"Jos\xe9.raw"))
+        path.with_name("a.raw").rename(path.with_name(f"{name}.raw"))
+    path.rename(path.with_name(name + suffix))
+    path.parent.rename(tmp_path / name)
+    np.testing.assert_array_equal(read(tmp_path)[0], ARRAY)

@@ -1,9 +1,12 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
 from monai import transforms as mt
 
 from monai_ext.data import Preprocessing, ScanError
+from monai_ext.data.io import volume
 from monai_ext.data.io.discovery import find_scans
 from monai_ext.data.transforms.preprocessing import flip_view, parse_flips
 from tests.scans import AFFINE, ct_image, voxels, write_scan
@@ -112,6 +115,11 @@ def test_a_missing_modality_names_the_file(tmp_path):
     [
         ({"spacing": (1, 2)}, r"spacing .* \(1, 2\)"),
         ({"spacing": 0}, "spacing"),
+        ({"intensity_range": (5, 5)}, r"intensity_range .* \(5, 5\)"),
+        ({"intensity_range": (0, float("inf"))}, "intensity_range"),
+        ({"intensity_range": 400}, "intensity_range"),
+        ({"pad_to": 0}, "pad_to .* 0"),
+        ({"pad_to": 2.5}, "pad_to"),
         ({"grid": "nvidia"}, "'nvidia'"),
         ({"grid": "maisi", "spacing": 1}, "can't be combined"),
         ({"transform": mt.RandFlip()}, "RandFlip is random.*frozen"),
@@ -132,3 +140,50 @@ def test_a_fixed_transform_is_applied_and_is_part_of_the_settings(tmp_path):
     np.testing.assert_allclose(image, 2 * ct_image(voxels()))
     one, same, other = (Preprocessing(transform=mt.GaussianSmooth(sigma)).describe() for sigma in (1, 1, 2))
     assert one == same != other
+
+
+@pytest.mark.parametrize("modality", RULES)
+def test_an_intensity_range_and_a_multiple_equal_monai(modality, tmp_path):
+    path = write_scan(tmp_path / "a.nii", affine=PIR)
+    image, geometry = preprocess(path, modality, intensity_range=(-175, 250), pad_to=8)
+    load = [mt.LoadImage(ensure_channel_first=True), mt.Orientation("RAS", labels=None)]
+    steps = [mt.ScaleIntensityRange(-175, 250, 0, 1, clip=True), mt.DivisiblePad(8, method="end")]
+    np.testing.assert_allclose(image, mt.Compose([*load, *steps])(path), atol=1e-6)
+    np.testing.assert_allclose(geometry.restore(image), voxels().clip(-175, 250), atol=1e-3)
+    assert Preprocessing(pad_to=8).padded_size(find_scans(path)[0]) == [16, 24, 24]
+
+
+def test_an_intensity_range_that_misses_the_scan_is_a_warning(tmp_path, caplog):
+    preprocess(write_scan(tmp_path / "a.nii"), intensity_range=(5000, 6000))
+    assert "a.nii has no value inside the intensity range" in caplog.text
+
+
+def test_the_description_has_the_later_options_only_when_they_are_set():
+    assert Preprocessing().describe() == {"spacing": None, "grid": "pad", "transform": []}
+    described = Preprocessing(intensity_range=(0, 80), pad_to=4).describe()
+    assert described == Preprocessing().describe() | {"intensity_range": [0, 80], "pad_to": 4}
+
+
+@pytest.mark.parametrize("order", ["random", "rising", "falling", "few values"])
+def test_the_percentile_does_not_depend_on_the_slabs(order, tmp_path, monkeypatch):
+    monkeypatch.setattr(volume, "_SLAB_VOXELS", 1)
+    values = np.random.default_rng(0).gamma(2, 100, 24_000).astype(np.float32)
+    values = {"rising": np.sort(values), "falling": -np.sort(-values), "few values": values // 200}.get(order, values)
+    _, geometry = preprocess(write_scan(tmp_path / "a.nii", values.reshape(400, 6, 10)), "mr")
+    np.testing.assert_allclose(geometry.window, np.percentile(values.astype(float), [0, 99.5]), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("modality", "spacing"), [("ct", None), ("mr", None), ("mr", 1.8)])
+def test_reading_and_writing_hold_at_most_two_copies(modality, spacing, tmp_path, monkeypatch):
+    array = np.resize(voxels(), (128, 128, 90)).astype(np.float32)
+    monkeypatch.setattr(volume, "_SLAB_VOXELS", array.size // 40)  # as thin as a slab is in a clinical CT
+    (scan,) = find_scans(write_scan(tmp_path / "a.nii.gz", array, PIR), modality)
+    preprocessing = Preprocessing(spacing, pad_to=4)
+    tracemalloc.start()
+    try:
+        image, geometry = preprocessing(scan)
+        geometry.save(image, tmp_path / "back.nii.gz")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert array.nbytes < peak < preprocessing.peak_memory(scan) == 2 * max(array.nbytes, image.nbytes)

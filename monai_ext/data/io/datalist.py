@@ -1,4 +1,4 @@
-"""Datalists: the Decathlon's, NVIDIA's, and plain lists in JSON or text."""
+"""Datalists: the Decathlon's, NVIDIA's, tables, and plain lists in JSON or text."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ import json
 import logging
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, ValuesView
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from monai_ext.data.io.files import split_suffix
+from monai_ext.data.io.tables import has_header, read_table
 from monai_ext.data.modality import join_modalities
 from monai_ext.data.scan import Scan
 
@@ -19,7 +22,10 @@ __all__ = ["DATALIST_SUFFIXES", "locate", "read_datalist", "section_name"]
 
 logger = logging.getLogger(__name__)
 
-DATALIST_SUFFIXES = (".json", ".txt")
+DATALIST_SUFFIXES = (".json", ".csv", ".tsv", ".txt")
+
+# Copying and saving a field recurse through it, and Python allows only so many levels.
+_MAX_DEPTH = 100
 
 _SECTIONS = {
     "training": "training",
@@ -34,16 +40,27 @@ _SECTIONS = {
 
 def read_datalist(path: Path, dataset_dir: Path | None = None, share_modality: bool = True) -> list[Scan]:
     """
+    List the scans of a datalist, in its order.
+
     Args:
         path: the datalist.
         dataset_dir: the folder that relative paths start from; by default the datalist's.
         share_modality: give the ``modality`` at the datalist's top level to the entries that name none.
     """
-    document, folder = _parse(path), dataset_dir or path.parent
+    text, suffix, folder = _read_text(path), path.suffix.lower(), dataset_dir or path.parent
+    document: Any = None
+    if suffix == ".json" or (suffix == ".txt" and text.lstrip().startswith(("{", '["', "[{", "[\n", "[\r"))):
+        document = _parse_json(text, path)
+        sections = _sections(document, path)
+    elif suffix == ".txt" and not has_header(text):
+        lines = (line.strip() for line in text.splitlines())
+        sections = _sections([line.strip("\"'") for line in lines if line and not line.startswith("#")], path)
+    else:
+        sections = ((section_name(str(row.pop("section", "training"))), [row]) for row in read_table(text, path))
     shared = share_modality and isinstance(document, dict)
     modality = join_modalities(_take(dict(document), "modality")) if shared else None
     scans = []
-    for section, items in _sections(document, path):
+    for section, items in sections:
         for number, item in enumerate(items, 1):
             fields = dict(item) if isinstance(item, dict) else {"image": item}
             image = _take(fields, "image")
@@ -58,7 +75,10 @@ def read_datalist(path: Path, dataset_dir: Path | None = None, share_modality: b
             own_modality = join_modalities(_take(fields, "modality"))
             scans.append(Scan(first, root, own_modality or modality, (section,), fields, path, folder, tuple(others)))
     if not scans:
-        raise ValueError(f'{path} lists no scans. A datalist looks like {{"training": [{{"image": "a.nii.gz"}}]}}.')
+        raise ValueError(
+            f'{path} lists no scans. A datalist looks like {{"training": [{{"image": "a.nii.gz"}}]}}, or is a table '
+            'with a path in each row of its column "image".'
+        )
     return scans
 
 
@@ -77,22 +97,41 @@ def locate(text: str, folder: Path) -> Path:
     return Path(os.path.normpath(folder / tidy))
 
 
-def _parse(path: Path) -> Any:
+def _read_text(path: Path) -> str:
     data = path.read_bytes()
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} isn't UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
-    if path.suffix.lower() == ".txt" and not text.lstrip().startswith(("{", '["', "[{", "[\n", "[\r")):
-        lines = (line.strip() for line in text.splitlines())
-        return [line.strip("\"'") for line in lines if line and not line.startswith("#")]
+        raise ValueError(
+            f'{path} isn\'t UTF-8 text (byte {error.start}). Save it as UTF-8, which spreadsheets call "CSV UTF-8".'
+        ) from None
+
+
+def _parse_json(text: str, path: Path) -> Any:
+    too_deep = f"{path} nests lists or objects more than {_MAX_DEPTH} deep, which no datalist does. Check the file."
     try:
-        return json.loads(text)
+        document = json.loads(text, object_pairs_hook=partial(_without_repeated_keys, path))
     except json.JSONDecodeError as error:
         raise ValueError(
             f"{path} isn't valid JSON at line {error.lineno}, column {error.colno}: {error.msg}. JSON needs double "
             "quotes and doubled backslashes, and allows no comments and no comma after the last item."
         ) from None
+    except RecursionError:
+        raise ValueError(too_deep) from None
+    level = [document]
+    for _ in range(_MAX_DEPTH + 1):
+        containers = (value.values() if isinstance(value, dict) else value for value in level)
+        level = [child for container in containers if isinstance(container, list | ValuesView) for child in container]
+    if level:
+        raise ValueError(too_deep)
+    return document
+
+
+def _without_repeated_keys(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(result := dict(pairs)) < len(pairs):
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f'{path} has the key "{key}" twice in one object, so one would be lost. Merge the two.')
+    return result
 
 
 def _sections(document: Any, path: Path) -> Iterator[tuple[str, list]]:

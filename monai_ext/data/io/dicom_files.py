@@ -16,12 +16,13 @@ from monai.utils import optional_import
 from monai_ext.data.errors import MissingLibraryError, ScanError, naming, too_few_voxels
 from monai_ext.data.io.itk import read_with_itk, require_simpleitk
 
-__all__ = ["DicomImage", "Frame", "may_have_pixels", "read_frames", "read_header"]
+__all__ = ["DicomImage", "Frame", "may_be_slice", "read_frames", "read_header"]
 
 pydicom, has_pydicom = optional_import("pydicom")
 
 _PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _PIXEL_FORMAT = ("Rows", "Columns", "BitsAllocated", "BitsStored", "HighBit", "PixelRepresentation")
+_NO_SCANS = ("RTDOSE", "SEG")
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 
 
@@ -71,11 +72,11 @@ class DicomImage:
     is_inverted: bool
 
 
-def may_have_pixels(path: Path) -> bool:
-    """False only for a sound DICOM object without pixels, such as a directory, a structure set or a report."""
+def may_be_slice(path: Path) -> bool:
+    """False only for a sound DICOM object of another kind, such as a directory, a structure set or a dose map."""
     try:
         with _parsed(path) as dataset:
-            return _pixel_element(path, dataset) is not None
+            return _pixel_element(path, dataset) is not None and dataset.get("Modality") not in _NO_SCANS
     except ScanError:  # It is reported when the series is read.
         return True
 
@@ -96,9 +97,8 @@ def read_header(path: Path) -> DicomImage | None:
 
         size, count = (int(dataset.Columns), int(dataset.Rows)), int(dataset.get("NumberOfFrames") or 1)
         if pixels.length != _UNDEFINED_LENGTH:  # Compressed pixels are checked as they are decoded.
-            stored = path.stat().st_size - pixels.value_tell if pixels.value is None else len(pixels.value)
-            if _syntax(dataset) == pydicom.uid.DeflatedExplicitVRLittleEndian:
-                stored = pixels.length
+            # pydicom has inflated a deflated file into a buffer.
+            stored = (len(dataset.buffer.getvalue()) if dataset.buffer else path.stat().st_size) - pixels.value_tell
             if min(stored, pixels.length) * 8 < size[0] * size[1] * count * dataset.BitsAllocated:
                 raise too_few_voxels(path, (*size, count))
         elif count > path.stat().st_size:
@@ -116,7 +116,7 @@ def read_header(path: Path) -> DicomImage | None:
             frames=[_frame(own, shared, dataset, is_alone=count == 1) for own in groups],
             origin=_numbers([shared], dataset, "PlanePositionSequence", "ImagePositionPatient", 3),
             slice_spacing=None if step is None else float(step[0]),
-            is_scan=dataset.get("Modality") not in ("RTDOSE", "SEG"),
+            is_scan=dataset.get("Modality") not in _NO_SCANS,
             is_inverted=colours == "MONOCHROME1",
         )
 
@@ -128,6 +128,8 @@ def read_frames(image: DicomImage, indices: list[int]) -> Iterator[np.ndarray]:
         dataset.SamplesPerPixel, dataset.PhotometricInterpretation = 1, "MONOCHROME2"
         if syntax in pydicom.uid.UncompressedTransferSyntaxes:
             stored = pydicom.pixels.iter_pixels(dataset, indices=indices)
+        elif syntax == pydicom.uid.RLELossless:  # SimpleITK fails on some sound RLE frames.
+            stored = pydicom.pixels.iter_pixels(dataset, indices=indices, decoding_plugin="pydicom")
         else:
             stored = _decompress(image, dataset, indices)
         for index, values in zip(indices, stored, strict=True):
@@ -152,7 +154,7 @@ def _pixel_element(path: Path, dataset: Any) -> Any:
             return dataset.get_item(keyword, keep_deferred=True)
     # A slice that was cut off before its pixels must not pass for a report, or the series would lose it unnoticed.
     kind = dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID")
-    if not kind or not len(dataset) or "Image Storage" in kind.name:
+    if not kind or not len(dataset) or "Image Storage" in kind.name or "BitsAllocated" in dataset:
         raise ScanError(f"{path} has no pixels: it is truncated, or isn't DICOM. Copy it again, or take it out.")
     return None
 
@@ -201,8 +203,8 @@ def _decompress(image: DicomImage, dataset: Any, indices: list[int]) -> Iterator
     """
     Yield the stored values of compressed frames.
 
-    SimpleITK has the codecs that pydicom lacks, but it would invert the values or apply another frame's slope. So it
-    is given each frame in a file that holds nothing else.
+    SimpleITK has the JPEG codecs that pydicom lacks, but it would invert the values or apply another frame's slope.
+    So it is given each frame in a file that holds nothing else.
     """
     require_simpleitk(image.path)
     frames = list(pydicom.encaps.generate_frames(dataset.PixelData, number_of_frames=len(image.frames)))

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from monai_ext.data.io.datalist import DATALIST_SUFFIXES, read_datalist
-from monai_ext.data.io.dicom_files import may_have_pixels
+from monai_ext.data.io.dicom_files import may_be_slice
 from monai_ext.data.io.files import is_dicom, main_path, split_suffix
 from monai_ext.data.modality import join_modalities, parse_modalities
 from monai_ext.data.scan import Scan, common_root
@@ -21,7 +21,7 @@ Inputs = str | os.PathLike | Sequence[str | os.PathLike]
 
 def find_scans(inputs: Inputs, modality: str | None = None, dataset_dir: str | os.PathLike | None = None) -> list[Scan]:
     """
-    List each scan once, in the order of their paths. No scan is read, so one that is broken is listed too.
+    List each scan once, in the order of their paths. No voxels are read, and a broken scan is listed too.
 
     Args:
         inputs: files, folders (searched at any depth) and datalists.
@@ -69,13 +69,11 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
         if path.is_dir():
             if path.name != "lost+found":
                 yield from _walk(path, above | {real})
-        elif (has_suffix := bool(split_suffix(path.name)[1])) or not is_series:
-            if not is_dicom(path):
-                if has_suffix:
-                    yield path
-            elif not is_series and may_have_pixels(path):
-                is_series = True
-                yield folder
+        elif split_suffix(path.name)[1] and not is_dicom(path):
+            yield path
+        elif not is_series and is_dicom(path) and may_be_slice(path):
+            is_series = True
+            yield folder
 
 
 def _each_once(found: list[Scan]) -> list[Scan]:

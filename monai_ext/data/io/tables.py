@@ -1,0 +1,126 @@
+"""Datalists as a spreadsheet saves them: CSV and TSV."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import logging
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+__all__ = ["has_header", "read_table"]
+
+logger = logging.getLogger(__name__)
+
+_OWN_COLUMNS = ("image", "modality", "section")
+# The tab comes first, so that it wins for a table of one column, whose file names may hold the other two.
+_SEPARATORS = "\t;,"
+_MISSING = {"na", "n/a", "#n/a", "nan", "null", "-"}
+# An identifier such as 007, or one too long for an integer tensor, stays text.
+_NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,17})([.,]\d+)?([eE][-+]?\d{1,2})?", re.ASCII)
+_SCAN_SUFFIX = re.compile(r"\.(nii|hdr|img|mha|mhd|nrrd|nhdr|dcm)\b", re.IGNORECASE)
+_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+_Row = tuple[int, list[str]]
+
+
+def has_header(text: str) -> bool:
+    """Whether some line of a text names the column ``image``."""
+    return bool(re.search(r'(^|[\t;,]) *"?image"? *([\t;,]|\r?$)', text, re.IGNORECASE | re.MULTILINE))
+
+
+def read_table(text: str, path: Path) -> list[dict[str, Any]]:
+    """One entry for each row below the header, as a JSON datalist would give it. Empty cells are left out."""
+    header, rows = _split(text, path)
+    names = [name.lower() if name.lower() in _OWN_COLUMNS else name for name in header]
+    if repeated := [name for name, count in Counter(filter(None, names)).items() if count > 1]:
+        raise ValueError(f'{path} has two columns named "{repeated[0]}". Rename or remove one.')
+
+    entries: list[dict[str, Any]] = []
+    for line, cells in rows:
+        if cells == header:  # Tables that were joined repeat their header.
+            continue
+        if any(cells[len(names) :]):
+            raise ValueError(
+                f"{path}: line {line} has {len(cells)} cells, but the header has {len(names)}. Put a value that "
+                "holds the separator in double quotes."
+            )
+        # A quote that is never closed takes the following rows into its cell.
+        if any("\n" in cell and _SCAN_SUFFIX.search(cell) for cell in cells):
+            raise ValueError(f"{path}: a cell that ends in line {line} holds other rows. Close its double quote.")
+        entry = {name: cell for name, cell in zip(names, cells, strict=False) if name and cell}
+        if "image" not in entry:
+            raise ValueError(f'{path}: line {line} has no path in the column "image". Fill it in, or remove the row.')
+        entries.append({name: _as_list(cell) for name, cell in entry.items()})
+    for name in filter(None, names):
+        if name not in _OWN_COLUMNS:
+            _convert_column(entries, name, path)
+    return entries
+
+
+def _split(text: str, path: Path) -> tuple[list[str], list[_Row]]:
+    """The header and the rows below it. The separator is the one with which some row looks most like a header."""
+    best_score, best_rows = (0, False, False), []
+    for separator in _SEPARATORS:
+        rows = _rows(text, separator, path)
+        for index, (_, cells) in enumerate(rows):
+            names = {cell.lower() for cell in cells if cell}
+            score = (len(names.intersection(_OWN_COLUMNS)), len(names) > 1, len(cells) > 1)
+            if "image" in names and score > best_score:
+                best_score, best_rows = score, rows[index:]
+    if not best_rows:
+        raise ValueError(
+            f'{path} has no column named "image". It needs a header such as image,modality,section, with commas, '
+            "semicolons or tabs between the names."
+        )
+    return best_rows[0][1], best_rows[1:]
+
+
+def _rows(text: str, separator: str, path: Path) -> list[_Row]:
+    """Each row that is neither empty nor a comment, with the number of its last line."""
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+    try:
+        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    except csv.Error as error:
+        raise ValueError(f"{path} isn't a table, at line {reader.line_num}: {error}. Save it as CSV.") from None
+    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("# ")]
+
+
+def _as_list(cell: str) -> Any:
+    """A cell such as ``[0, 1, 0, 0]`` or ``["t1.nii", "t2.nii"]`` as a list. Any other stays text."""
+    try:
+        return json.loads(cell) if cell.startswith("[") and cell.count("[") + cell.count("{") <= 32 else cell
+    except ValueError:
+        return cell
+
+
+def _convert_column(entries: list[dict[str, Any]], name: str, path: Path) -> None:
+    """Turn a column into numbers or booleans if all of its cells are such, so that a batch never mixes types."""
+    cells = [cell for entry in entries if (cell := entry.get(name)) is not None and str(cell).lower() not in _MISSING]
+    if not cells or not all(isinstance(cell, str) for cell in cells):
+        return
+    values: dict[str, Any]
+    if all(cell.lower() in ("true", "false") for cell in cells):
+        values = {cell: cell.lower() == "true" for cell in cells}
+    elif not all(map(_NUMBER.fullmatch, cells)):
+        return
+    elif (commas := [cell for cell in cells if "," in cell]) and all(map(_MAYBE_THOUSANDS.fullmatch, commas)):
+        logger.warning(
+            '%s: the column "%s" stays text, because the comma in %s may mark decimals or thousands. Write its '
+            "numbers with a decimal point and no other marks.",
+            path,
+            name,
+            commas[0],
+        )
+        return
+    else:
+        kind = int if all(cell.lstrip("+-").isdigit() for cell in cells) else float
+        values = {cell: kind(cell.replace(",", ".")) for cell in cells}
+    for entry in entries:
+        if entry.get(name) in values:
+            entry[name] = values[entry[name]]
+        else:
+            entry.pop(name, None)
