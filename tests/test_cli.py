@@ -1,16 +1,21 @@
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import nibabel as nib
 import numpy as np
 import pytest
+import torch
+from monai import bundle
 
 import monai_ext
 from monai_ext.cli import main
 from monai_ext.data import LatentCache, Preprocessing
-from monai_ext.workflows import reconstruct
-from tests.encoding import assert_equal_images, cached, encode, weights
+from monai_ext.workflows import Runtime, copy_bundle, reconstruct, sample
+from tests.encoding import assert_equal_images, cached, encode, saved_autoencoder, weights
 from tests.scans import flip_bit, voxels, write_scan, write_scans
 
 ENCODE = "encode scans --modality CT --weights weights_0 --cache cache"
@@ -55,6 +60,58 @@ def test_the_commands_do_what_the_functions_do(tmp_path):
     assert_reconstructions(tmp_path / "direct", tmp_path / "expected")
 
 
+def test_the_newer_options_reach_the_commands_and_the_configs(tmp_path):
+    flags = "--pad-to 8 --intensity-range -100 300 --window 16 16 16"
+    assert run(f"{ENCODE} {flags} --num-splits 2 --dim-split 1") == 0
+    assert run("decode --weights weights_0 --cache cache --output decoded --window 16 --sample --seed 5") == 0
+    settings = LatentCache("cache").settings
+    assert (settings.window, settings.precision) == ([16, 16, 16], Runtime(precision="auto").precision)
+    assert (settings.preprocessing["pad_to"], settings.preprocessing["intensity_range"]) == (8, [-100, 300])
+
+    keys = {"dataset_dir": "scans", "modality": "ct", "weights": "weights_0", "output_dir": "direct", "pad_to": 8}
+    keys |= {"intensity_range": [-100, 300], "window": [16, 16, 16], "sample": True, "seed": 5}
+    bundle.run(config_file=str(copy_bundle("b") / "configs/inference.yaml"), logging_file=False, **keys)
+    assert_reconstructions(tmp_path / "direct", tmp_path / "decoded")
+
+
+def test_a_failure_after_some_work_is_status_1(tmp_path):
+    assert run(ENCODE) == 0
+    (tmp_path / "emb/datalist_emb.json").mkdir(parents=True)
+    assert run("cache export cache --output emb") == 1
+    assert len(list(tmp_path.glob("emb/*_emb.nii.gz"))) == 3
+
+
+def test_a_name_that_is_not_utf_8_goes_through_every_command(tmp_path, capsys):
+    (tmp_path / "scans/scan_0.nii.gz").rename(odd := tmp_path / "scans" / os.fsdecode(b"caf\xe9.nii.gz"))
+    for line in (ENCODE, "decode --weights weights_0 --cache cache --output out", "cache export cache --output emb"):
+        assert run(line) == 0
+    assert (tmp_path / "out" / odd.name).is_file()
+    odd.unlink()
+    assert run("cache prune cache") == 0
+    assert "caf\\xe9.nii.gz is gone" in capsys.readouterr().out
+
+
+def test_sample_and_export_do_what_the_functions_do(tmp_path):
+    model, vae = (str(Path(__file__).with_name("fixtures") / name) for name in ("diffusion_v1", "autoencoder_v1"))
+    flags = "--output drawn --size 32 --spacing 1 2 3 --modality ct --steps 2 --seed 4 --guidance-scale 0"
+    assert main(["sample", "--model", model, "--weights", vae, *flags.split()]) == 0
+    options = {"size": 32, "spacing": [1, 2, 3], "modality": "ct", "inference_steps": 2, "seed": 4}
+    (expected,) = sample(vae, model, "expected", runtime=Runtime(precision="auto"), **options)
+    drawn = nib.load(tmp_path / "drawn" / expected.name)
+    np.testing.assert_allclose(drawn.get_fdata(), nib.load(expected).get_fdata(), atol=1)
+    assert drawn.header.get_zooms() == (1, 2, 3)
+
+    assert run("export weights_0 --output vae.pt") == 0
+    torch.testing.assert_close(torch.load("vae.pt"), dict(saved_autoencoder(tmp_path).state_dict()))
+
+
+@pytest.mark.parametrize(("agrees", "status"), [(True, 0), (False, 1)])
+def test_doctor_gives_its_verdict_as_the_status(agrees, status, monkeypatch):
+    module = SimpleNamespace(doctor=lambda device: device == "cpu" and agrees)
+    monkeypatch.setitem(sys.modules, "monai_ext.workflows.doctor", module)
+    assert run("doctor --device cpu") == status
+
+
 def test_an_unreadable_file_is_named_and_the_others_are_done(tmp_path, capsys):
     (tmp_path / "scans/scan_1.nii.gz").write_bytes(b"")
     assert run(ENCODE) == 1
@@ -73,6 +130,12 @@ def test_an_unreadable_file_is_named_and_the_others_are_done(tmp_path, capsys):
         (ENCODE.replace("weights_0", "nothing"), "nothing is not a file"),
         (f"{ENCODE} --spacing 1 2", "spacing must be"),
         (f"{ENCODE} --max-voxels inf", "finite number"),
+        (f"{ENCODE} --pad-to 6", "multiple of 4"),
+        (f"{ENCODE} --intensity-range 5 -5", "the lower first"),
+        (f"{ENCODE} --window 30 32 32", "multiples of 4"),
+        (f"{ENCODE} --window nvidia", "'maisi'"),
+        (f"{ENCODE} --dim-split 3", "0, 1 or 2"),
+        ("reconstruct scans --modality ct --weights weights_0 --output out --sample --seed -1", "at least 0"),
         (f"{ENCODE} --flip left", "'left'"),
         (f"{ENCODE} --max-memory lots", "lots"),
         ("decode --weights weights_0 --cache scans --output out", "is not a latent cache"),

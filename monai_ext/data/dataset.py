@@ -24,8 +24,9 @@ from monai_ext.data.io.discovery import Inputs, find_scans
 from monai_ext.data.scan import Scan, common_root
 from monai_ext.data.transforms.geometry import Geometry
 from monai_ext.data.transforms.preprocessing import Preprocessing, flip_view, parse_flips
+from monai_ext.utils.arguments import integer
 
-__all__ = ["LatentDataset", "OnTheFlyDataset"]
+__all__ = ["LatentDataset", "OnTheFlyDataset", "check_contrasts", "describe_latent"]
 
 logger = logging.getLogger(__name__)
 
@@ -47,11 +48,12 @@ class _View(NamedTuple):
     flip: str
     sections: tuple[str, ...]
     fields: tuple[str, ...]
+    contrasts: int
 
     @classmethod
     def of(cls, scan: Scan, flip: str) -> _View:
         fields = tuple(name for name, value in _datalist_fields(scan).items() if value is not None)
-        return cls(str(scan.path), flip, scan.sections, fields)
+        return cls(str(scan.path), flip, scan.sections, fields, len(scan.checked_modalities()))
 
 
 class _Latents(Dataset):
@@ -74,13 +76,14 @@ class _Latents(Dataset):
             raise ValueError(f"No scan is in the section {section!r}. The sections are: {', '.join(self.sections)}.")
         super().__init__([i for i, view in enumerate(views) if not section or section in view.sections], transform)
         self.sample = sample
+        self.contrasts = [views[view].contrasts for view in self.data]
         self._scale = scale
         self._views = views
         self._root = root
 
     @abstractmethod
-    def _latent(self, view: int) -> tuple[Scan, Geometry, torch.Tensor, torch.Tensor]:
-        """The scan, geometry, μ and σ of one of the views. The tensors are the caller's to change."""
+    def _latent(self, view: int) -> tuple[dict[str, Any], torch.Tensor, torch.Tensor]:
+        """The description, μ and σ of one of the views. The tensors are the caller's to change."""
 
     @abstractmethod
     def _moments(self) -> Iterable[Moments]:
@@ -106,19 +109,15 @@ class _Latents(Dataset):
     def _transform(self, index: int) -> Any:
         view = self.data[index]
         source, flip = self._views[view][:2]
-        scan, geometry, latent, sigma = self._latent(view)
+        description, latent, sigma = self._latent(view)
         if self.sample:
             # torch's own generator is the one that data loaders seed anew for every worker and epoch.
             latent.addcmul_(sigma, torch.randn(latent.shape))
         item = {
             "image": latent.mul_(self.scale_factor),
-            **{name: torch.tensor(getattr(geometry, name), dtype=dtype) for name, dtype in _GEOMETRY_FIELDS.items()},
-            "modality": scan.checked_modality(),
             "id": Path(source).relative_to(self._root).as_posix() + (f":flip-{flip}" if flip else ""),
-            "source": str(scan.path),
-            "dataset_dir": str(scan.dataset_dir or ""),
             "flip": flip,
-            **deepcopy(_datalist_fields(scan)),
+            **description,
         }
         return apply_transform(self.transform, item) if self.transform else item
 
@@ -126,6 +125,8 @@ class _Latents(Dataset):
 class LatentDataset(_Latents):
     """
     The latents of a cache, as dictionaries. ``item["image"]`` is ``(μ + σ·ε) · scale_factor``, ``[C, X, Y, Z]``.
+
+    If a scan's contrasts were encoded one by one, their latents follow one another along the channels.
 
     Args:
         cache_dir: the cache.
@@ -138,6 +139,7 @@ class LatentDataset(_Latents):
         cache: the `LatentCache`.
         sections: the names of all sections in the cache.
         shapes: the spatial shape of each item's latent.
+        contrasts: the number of contrasts of each item's scan.
     """
 
     def __init__(
@@ -164,9 +166,9 @@ class LatentDataset(_Latents):
         if sample and (count := sum(frozen[view] for view in self.data)):
             logger.warning("%d latents in %s are imported samples, whose noise is frozen.", count, self.cache.folder)
 
-    def _latent(self, view: int) -> tuple[Scan, Geometry, torch.Tensor, torch.Tensor]:
+    def _latent(self, view: int) -> tuple[dict[str, Any], torch.Tensor, torch.Tensor]:
         entry, mu, sigma = self.cache.read(Path(self._files[view]))
-        return entry.scan, entry.geometry, mu, sigma
+        return describe_latent(entry.scan, entry.geometry) | {"spacing": torch.tensor(entry.spacing)}, mu, sigma
 
     def _moments(self) -> Iterable[Moments]:
         return self._all_moments
@@ -178,16 +180,18 @@ class OnTheFlyDataset(_Latents):
 
     Args:
         inputs: files, folders and datalists.
-        encode: from images ``[1, 1, X, Y, Z]`` to μ and σ, such as ``functools.partial(runtime.encode, vae)``.
+        encode: from images ``[1, C, X, Y, Z]`` to μ and σ, such as ``functools.partial(runtime.encode, vae)``.
         modality: for every scan whose datalist entry names none.
         dataset_dir: the folder that a datalist's relative paths start from; by default the datalist's own.
         preprocessing: by default ``Preprocessing()``.
         flips: further views of each scan, such as ``["x"]``.
         downsampling: how many times smaller a latent is than its image, along each axis.
-        sample: as for `LatentDataset`.
-        scale: likewise. Finding 1 / std encodes every scan once, here and now.
-        section: likewise.
-        transform: likewise.
+        sample: draw a fresh ε on every read, from torch's generator. Otherwise ε is 0.
+        scale: true for 1 / std over all latents, which encodes every scan once now; false for 1; or the factor itself.
+        section: only the scans in this section of the datalist, such as ``"training"`` or ``"validation"``.
+        transform: applied to each item.
+        in_channels: how many contrasts `encode` takes together. With 1, it gets each contrast alone. By default, the
+            number of the autoencoder that `encode` is a method or a partial function of, or else 1.
     """
 
     def __init__(
@@ -204,30 +208,59 @@ class OnTheFlyDataset(_Latents):
         scale: bool | float = True,
         section: str | None = None,
         transform: Callable | None = None,
+        in_channels: int | None = None,
     ) -> None:
         scans = find_scans(inputs, modality, dataset_dir)
         self._scans = {str(scan.path): scan for scan in scans}
         views = [_View.of(scan, flip) for scan in scans for flip in parse_flips(flips)]
         super().__init__(views, common_root(scans), sample, scale, section, transform)
         self._encode = encode
+        self._in_channels = integer("in_channels", _in_channels_of(encode) if in_channels is None else in_channels)
         self._preprocessing = preprocessing or Preprocessing()
         for scan in scans:
-            scan.checked_modality()
+            check_contrasts(scan, self._in_channels)
         sizes = [self._preprocessing.padded_size(self._scans[self._views[view].source]) for view in self.data]
         self.shapes = [tuple(length // downsampling for length in size) for size in sizes]
         _ = self.scale_factor  # Once, rather than in every worker of every epoch.
 
-    def _latent(self, view: int) -> tuple[Scan, Geometry, torch.Tensor, torch.Tensor]:
+    def _latent(self, view: int) -> tuple[dict[str, Any], torch.Tensor, torch.Tensor]:
         scan = self._scans[self._views[view].source]
         image, geometry = flip_view(*self._preprocessing(scan), self._views[view].flip)
         with torch.no_grad():
-            mu, sigma = (tensor[0].to("cpu", torch.float32, copy=True) for tensor in self._encode(image[None]))
+            latents = [self._encode(contrasts[None]) for contrasts in image.split(self._in_channels)]
+        mu, sigma = (torch.cat(parts, dim=1)[0].float().cpu() for parts in zip(*latents, strict=True))
         if not (mu.isfinite().all() and sigma.isfinite().all()):
             raise ScanError(f"{scan.path} has NaN or infinite values in its latent. Check the weights and precision.")
-        return scan, geometry, mu, sigma
+        return describe_latent(scan, geometry), mu, sigma
 
     def _moments(self) -> Iterable[Moments]:
-        return (Moments.of(*self._latent(view)[2:]) for view in range(len(self._views)))
+        return (Moments.of(*self._latent(view)[1:]) for view in range(len(self._views)))
+
+
+def describe_latent(scan: Scan, geometry: Geometry) -> dict[str, Any]:
+    """The fields of an item that come from its scan and its geometry."""
+    return {
+        **{name: torch.tensor(getattr(geometry, name), dtype=dtype) for name, dtype in _GEOMETRY_FIELDS.items()},
+        "modality": scan.checked_modality(),
+        "source": str(scan.path),
+        "dataset_dir": str(scan.dataset_dir or ""),
+        **deepcopy(_datalist_fields(scan)),
+    }
+
+
+def check_contrasts(scan: Scan, in_channels: int) -> None:
+    """Refuse a scan that an autoencoder with this many input channels can take neither whole nor by contrast."""
+    if in_channels not in (1, count := len(scan.checked_modalities())):
+        raise ScanError(
+            f"{scan.path} is listed with {count} contrast{'s' * (count > 1)}, but the autoencoder takes {in_channels} "
+            f"together. Give each scan {in_channels} files, or one 4D file with {in_channels} modalities."
+        )
+
+
+def _in_channels_of(encode: Callable) -> int:
+    owners = [getattr(encode, "__self__", None), *getattr(encode, "args", ())]
+    configs = [getattr(owner, "config", {}) for owner in owners if isinstance(owner, torch.nn.Module)]
+    return configs[0].get("in_channels", 1) if configs else 1
 
 
 def _datalist_fields(scan: Scan) -> dict[str, Any]:

@@ -24,7 +24,7 @@ class ShapeBatchSampler(Sampler[list[int]]):
         dataset: one with ``shapes``, such as `LatentDataset`.
         batch_size: the most items in a batch.
         shuffle: whether to mix the items of a shape, and the batches.
-        seed: of the shuffling. It must be the same on every rank.
+        seed: decides the shuffling. It must be the same on every rank.
         num_replicas: how many share the batches; by default the world size.
         rank: which of them this is; by default the process's rank.
     """
@@ -51,8 +51,9 @@ class ShapeBatchSampler(Sampler[list[int]]):
         self.num_replicas, self.rank = num_replicas, rank
         self.epoch = 0
         self._groups: dict[tuple[int, ...], list[int]] = {}
+        contrasts = getattr(dataset, "contrasts", None)  # More contrasts mean more channels.
         for index, shape in enumerate(dataset.shapes):
-            self._groups.setdefault(tuple(shape), []).append(index)
+            self._groups.setdefault((contrasts[index] if contrasts else 1, *shape), []).append(index)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass, as with `DistributedSampler`."""

@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, also in a folder that other processes write to and sweep at the same time."""
+"""Writing files whole or not at all, also while other processes write to their folder and delete leftovers there."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, data: bytes) -> None:
     """Put `data` at `path`, whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Whoever sweeps up leftovers can't tell a live writer from a killed one, so the live one writes again.
+    # Whoever deletes leftovers can't tell a live writer from a killed one, so the live one writes again.
     for _ in range(10):
         with suppress(FileNotFoundError):
             with atomic_path(path) as partial:
@@ -54,6 +54,11 @@ def create_atomically(path: Path, data: bytes) -> None:
             os.replace(whole, path)
     finally:
         whole.unlink(missing_ok=True)
+
+
+def printable(text: str) -> str:
+    """Text that can be written as UTF-8, although it may hold a file name that isn't. Such bytes become ``\\xe9``."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def leftovers(folder: Path) -> list[Path]:

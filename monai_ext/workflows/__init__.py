@@ -3,18 +3,21 @@
 from monai_ext.training.autoencoder import AutoencoderLosses
 from monai_ext.training.loop import TrainingLoop
 from monai_ext.workflows.autoencoder_training import train
+from monai_ext.workflows.cache_export import export_cache
+from monai_ext.workflows.cache_import import import_cache
+from monai_ext.workflows.cache_inspection import describe_cache, verify_cache
+from monai_ext.workflows.cache_pruning import prune_cache
 from monai_ext.workflows.config import check_keys, copy_bundle, run_job
-from monai_ext.workflows.decoding import decode, reconstruct
+from monai_ext.workflows.decoding import decode
 from monai_ext.workflows.diffusion_training import train_diffusion
 from monai_ext.workflows.encoding import encode
 from monai_ext.workflows.evaluation import evaluate
-from monai_ext.workflows.exchange import export_cache, import_cache
 from monai_ext.workflows.model_export import export_model
+from monai_ext.workflows.reconstruction import reconstruct
 from monai_ext.workflows.report import FailedInputsError, Report
 from monai_ext.workflows.runtime import Runtime
 from monai_ext.workflows.sampling import generate, sample
 from monai_ext.workflows.single_output import reconstructor
-from monai_ext.workflows.upkeep import describe_cache, prune_cache, verify_cache
 
 __all__ = [
     "AutoencoderLosses",

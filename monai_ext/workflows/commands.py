@@ -13,32 +13,47 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from monai_ext.data.transforms.preprocessing import Preprocessing
+from monai_ext.utils.files import printable
 from monai_ext.utils.status import exit_status
+from monai_ext.workflows.cache_export import export_cache
+from monai_ext.workflows.cache_import import import_cache
+from monai_ext.workflows.cache_inspection import describe_cache, verify_cache
+from monai_ext.workflows.cache_pruning import prune_cache
 from monai_ext.workflows.config import copy_bundle
-from monai_ext.workflows.decoding import decode, reconstruct
+from monai_ext.workflows.decoding import decode
 from monai_ext.workflows.demo import demo
 from monai_ext.workflows.encoding import encode
-from monai_ext.workflows.exchange import export_cache, import_cache
+from monai_ext.workflows.model_export import export_model
+from monai_ext.workflows.reconstruction import reconstruct
 from monai_ext.workflows.report import FailedInputsError
 from monai_ext.workflows.runtime import Runtime
-from monai_ext.workflows.upkeep import describe_cache, prune_cache, verify_cache
+from monai_ext.workflows.sampling import sample
 
 __all__ = ["run_command"]
 
 logger = logging.getLogger("monai_ext")
 
 
+def _doctor(device: str | None = None) -> bool:
+    from monai_ext.workflows.doctor import doctor  # It brings MONAI's own network, which no other command needs.
+
+    return doctor(device)
+
+
 _COMMANDS: dict[str, Callable[..., Any]] = {
     "demo": demo,
+    "doctor": _doctor,
     "encode": encode,
     "decode": decode,
     "reconstruct": reconstruct,
-    "info": lambda cache_dir: print(describe_cache(cache_dir)),
-    "verify": verify_cache,
-    "prune": prune_cache,
-    "export": export_cache,
-    "import": import_cache,
-    "bundle": lambda folder: print(f"The bundle's configs are in {copy_bundle(folder) / 'configs'}."),
+    "sample": sample,
+    "export": export_model,
+    "cache info": lambda cache_dir: print(printable(describe_cache(cache_dir))),
+    "cache verify": verify_cache,
+    "cache prune": prune_cache,
+    "cache export": export_cache,
+    "cache import": import_cache,
+    "bundle": lambda folder: print(printable(f"The bundle's configs are in {copy_bundle(folder) / 'configs'}.")),
 }
 
 
@@ -51,7 +66,7 @@ def run_command(name: str, options: dict[str, Any]) -> int:
                 if argument in inspect.signature(workflow).parameters:
                     keys = inspect.signature(kind).parameters.keys() & options.keys()
                     options[argument] = kind(**{key: options.pop(key) for key in keys})
-            workflow(**options)
+            return 1 if workflow(**options) is False else 0
         except FailedInputsError as error:
             if os.environ.get("RANK", "0") == "0":  # Every rank has the whole report.
                 logger.error("%s", error)
@@ -62,7 +77,6 @@ def run_command(name: str, options: dict[str, Any]) -> int:
         except KeyboardInterrupt:
             logger.error("Interrupted.")
             return 130
-    return 0
 
 
 class _Console(logging.Handler):
@@ -70,7 +84,7 @@ class _Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr if prefix else sys.stdout)
+        tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr if prefix else sys.stdout)
 
 
 @contextmanager

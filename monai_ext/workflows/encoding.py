@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import torch
 
+from monai_ext.data.cache.datalists import Datalists, listings_of
 from monai_ext.data.cache.entry import Settings
 from monai_ext.data.cache.moves import follow_moves
-from monai_ext.data.cache.refresh import Refresh
-from monai_ext.data.cache.store import WritableCache
+from monai_ext.data.cache.store import WritableCache, stored_settings
+from monai_ext.data.cache.update import EntryUpdate
+from monai_ext.data.dataset import check_contrasts
 from monai_ext.data.io.discovery import Inputs
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.preprocessing import Preprocessing, flip_view, parse_flips
 from monai_ext.networks.weights.state_dicts import weights_id
 from monai_ext.utils.arguments import flag
-from monai_ext.workflows.pipeline import Job, on_main, run_jobs
+from monai_ext.workflows.pipeline import Job, Reserve, on_main, run_jobs
 from monai_ext.workflows.preflight import check_budget, image_shapes, list_scans, load_autoencoder
 from monai_ext.workflows.report import Report
 from monai_ext.workflows.runtime import Runtime
@@ -51,7 +53,7 @@ def encode(
         dataset_dir: the folder that a datalist's relative paths start from; by default the datalist's own.
         preprocessing: by default ``Preprocessing()``.
         flips: further views of each scan, mirrored along axes of the RAS image: ``["x"]`` swaps left and right.
-        replace: discard the cache's latents if they were made with other weights or settings.
+        replace: discard the cache's latents if they were made with other weights or settings, once a new one is ready.
         runtime: how to run the network; by default ``Runtime()``.
 
     Raises:
@@ -59,75 +61,91 @@ def encode(
         CacheError: the cache was made with other weights or settings.
     """
     runtime, preprocessing = runtime or Runtime(), preprocessing or Preprocessing()
-    views = parse_flips(flips)
+    views, replace = parse_flips(flips), flag("replace", replace)
     scans = on_main(runtime.layout, partial(list_scans, inputs, modality, dataset_dir))
-    vae = load_autoencoder(runtime, weights)
-    if flag("replace", replace):  # It may discard everything, and must not do so for a job that is then refused.
-        check_budget(runtime, vae, "encode", image_shapes(preprocessing, scans))
-    settings = Settings(weights_id(vae), preprocessing.describe(), runtime.precision)
-    cache, present = on_main(runtime.layout, partial(open_for_writing, cache_dir, settings, scans, replace))
+    vae = load_autoencoder(runtime, weights, preprocessing, scans)
+    window = runtime.windows.encode if runtime.windows else None
+    settings_in = partial(Settings, weights_id(vae), preprocessing.describe(), window=window)
+    # A cache keeps its precision, unless it is about to be replaced for another reason.
+    before = on_main(runtime.layout, partial(stored_settings, cache_dir))
+    if before and (not replace or before == settings_in(before.precision)):
+        runtime = runtime.continuing(before.precision)
+
+    datalists = Datalists()
+    opening = partial(open_for_writing, cache_dir, settings_in(runtime.precision), scans, replace, datalists)
+    cache, present = on_main(runtime.layout, opening)
     new = [scan for scan, flips_present in zip(scans, present, strict=True) if not flips_present]
     check_budget(runtime, vae, "encode", image_shapes(preprocessing, new))
+    read = partial(_read, cache, datalists, preprocessing, vae.config["in_channels"])
     readers = {
-        str(scan.path): partial(_read, cache, scan, {*views, *flips_present}, preprocessing)
+        str(scan.path): partial(read, scan, {*views, *flips_present})
         for scan, flips_present in zip(scans, present, strict=True)
     }
-    return run_jobs(readers, partial(runtime.encode, vae), runtime.layout, "Encoding")
+    return run_jobs("Encoding", readers, partial(runtime.encode, vae), runtime)
 
 
 def open_for_writing(
-    cache_dir: str | os.PathLike, settings: Settings, scans: Sequence[Scan], replace: bool
+    cache_dir: str | os.PathLike, settings: Settings, scans: Sequence[Scan], replace: bool, datalists: Datalists
 ) -> tuple[WritableCache, list[list[str]]]:
     """Get a cache ready for these scans. Returns it, and for each scan the views that it has there."""
     cache = WritableCache.claim(cache_dir, settings, replace)
     for file in cache.leftovers():
         file.unlink(missing_ok=True)
-    _warn_of_unlisted([entry.scan for entry in follow_moves(cache, scans)], scans)
+    _warn_of_unlisted([entry.scan for entry in follow_moves(cache, scans)], scans, datalists)
     views = cache.views()
     return cache, [list(views.get(cache.file_of(scan.path), ())) for scan in scans]
 
 
-def _warn_of_unlisted(unlisted: Sequence[Scan], scans: Sequence[Scan]) -> None:
+def _warn_of_unlisted(unlisted: Sequence[Scan], scans: Sequence[Scan], datalists: Datalists) -> None:
     """Entries that this run leaves alone would still be trained on, perhaps beside a newer version of their scan."""
-    datalists = {scan.datalist for scan in scans if scan.datalist}
-    dropped = [scan.path for scan in unlisted if scan.datalist in datalists]
-    gone = [scan.path for scan in unlisted if scan.datalist not in datalists and not os.path.exists(scan.path)]
+    given = {listing for scan in scans for listing in listings_of(scan)}
+    dropped = {scan.path for scan in unlisted if given.intersection(listings_of(scan)) and datalists.have_dropped(scan)}
+    gone = {scan.path for scan in unlisted if not os.path.exists(scan.path)} - dropped
     for paths, which in ((dropped, "that the datalist no longer lists"), (gone, "whose files are gone")):
         if paths:
             logger.warning(
-                "The cache still holds %d scans %s, such as %s. `monai-ext cache prune` removes them.",
+                "The cache still holds %d scans %s, such as %s. See `monai-ext cache prune` to remove them.",
                 len(paths),
                 which,
-                paths[0],
+                min(paths),
             )
     if others := len(unlisted) - len(dropped) - len(gone):
         logger.info("The cache also holds %d scans that aren't among these inputs.", others)
 
 
-def _read(cache: WritableCache, scan: Scan, flips: Iterable[str], preprocessing: Preprocessing) -> Job:
-    refresh = Refresh(cache, scan, flips)
-    if not refresh.missing:
-        if refresh.updated:
-            logger.info("Updated %s without encoding: new %s.", scan.path, " and ".join(sorted(refresh.updated)))
-        return Job([], lambda _: "updated" if refresh.updated else "unchanged")
-    if reasons := sorted(set(refresh.missing.values()) - {"new"}):
-        logger.info("Encoding %s again: %s.", scan.path, " and ".join(reasons))
-    try:
+def _read(
+    cache: WritableCache,
+    datalists: Datalists,
+    preprocessing: Preprocessing,
+    in_channels: int,
+    scan: Scan,
+    flips: Iterable[str],
+    reserve: Reserve,
+) -> Job:
+    update = EntryUpdate(cache, scan, flips)
+    with update.discarding_on_failure():
+        check_contrasts(scan, in_channels)
+        update.compare(scan, datalists)
+        if not update.missing:
+            if update.updated:
+                logger.info("Updated %s without encoding: new %s.", scan.path, " and ".join(sorted(update.updated)))
+            return Job([], lambda _: "updated" if update.updated else "unchanged")
+        if reasons := sorted(set(update.missing.values()) - {"new"}):
+            logger.info("Encoding %s again: %s.", scan.path, " and ".join(reasons))
+        reserve(preprocessing.peak_memory(scan))
         image, geometry = preprocessing(scan)
-        refresh.check_untouched()
-    except ValueError:
-        refresh.abandon()
-        raise
-    geometries = {}
+        update.check_untouched()
+    geometries = []
 
-    def volumes(image: torch.Tensor) -> Iterator[torch.Tensor]:
-        for flip in refresh.missing:
-            view, geometries[flip] = flip_view(image, geometry, flip)
-            yield view
+    def volume(image: torch.Tensor, flip: str) -> torch.Tensor:
+        view, its_geometry = flip_view(image, geometry, flip)
+        geometries.append(its_geometry)
+        return view
 
     def finish(latents: list[tuple[torch.Tensor, torch.Tensor]]) -> str:
-        pairs = zip(geometries.items(), latents, strict=True)
-        refresh.store({flip: (view, mu[0], sigma[0]) for (flip, view), (mu, sigma) in pairs})
+        views = zip(update.missing, geometries, latents, strict=True)
+        update.store({flip: (its_geometry, mu[0], sigma[0]) for flip, its_geometry, (mu, sigma) in views})
         return "encoded"
 
-    return Job(volumes(image), finish, refresh.abandon)
+    # Each mirrored view is made when the network is ready for it, so that only one exists at a time.
+    return Job(map(partial(volume, image), update.missing), finish, update.discard_stale)

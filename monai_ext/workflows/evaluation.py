@@ -6,6 +6,7 @@ import csv
 import logging
 import math
 import os
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -14,26 +15,31 @@ from typing import Any
 import torch
 from torch.nn.functional import interpolate
 
+from monai_ext.data.errors import ScanError
 from monai_ext.data.io.datalist import section_name
 from monai_ext.data.io.discovery import Inputs
 from monai_ext.data.modality import is_ct
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.geometry import Geometry
 from monai_ext.data.transforms.preprocessing import Preprocessing
-from monai_ext.utils.files import atomic_path
+from monai_ext.utils.files import atomic_path, printable
 from monai_ext.utils.pictures import draw, error_planes, image_planes, save_picture
+from monai_ext.utils.status import work_under_way
 from monai_ext.workflows.metrics import compare
-from monai_ext.workflows.pipeline import Job, on_main, run_jobs
+from monai_ext.workflows.pipeline import Job, Reserve, on_main, run_jobs
 from monai_ext.workflows.preflight import check_budget, image_shapes, list_scans, load_autoencoder, output_paths
+from monai_ext.workflows.reconstruction import round_trip
 from monai_ext.workflows.report import FailedInputsError
-from monai_ext.workflows.runtime import Runtime
+from monai_ext.workflows.runtime import Runtime, is_finite
 
 __all__ = ["evaluate"]
 
 logger = logging.getLogger(__name__)
 
 _TRILINEAR_FACTOR = 4
-_ERROR_LIMIT = 0.2  # of the intensity window: where the error map's colours are full
+# Beside the scan and its reconstruction, there are the resampled scan and the errors.
+_MEMORY_FACTOR = 3
+_ERROR_LIMIT = 0.2  # of the intensity range: where the error map's colours are full
 
 
 def evaluate(
@@ -48,15 +54,21 @@ def evaluate(
     runtime: Runtime | None = None,
 ) -> list[dict[str, Any]]:
     """
-    Write `output_dir/evaluation/metrics.csv`, with a row and a picture for each scan. Returns the rows.
+    Write `output_dir/evaluation/metrics.csv`, with a row and a picture for each scan or contrast. Returns the rows.
 
     Each figure compares the reconstruction from μ with the preprocessed scan, less its padding. So a CT counts as
-    clipped to ±1000 HU. `psnr` and `ssim` take the intensity window as the range; `mae` and `bias` are in the source's
+    clipped to ±1000 HU. `psnr` and `ssim` take the intensity range as the range; `mae` and `bias` are in the source's
     units. The columns that begin with `trilinear_` are for trilinear resampling, 4× down and up.
 
     Args:
-        section: of the datalist, or `"all"`. By default `"validation"` if there is one, and else all.
-        inputs, weights, output_dir, modality, dataset_dir, preprocessing, runtime: as for `reconstruct`.
+        inputs: files, folders and datalists.
+        weights: the autoencoder, as `from_pretrained` takes it.
+        output_dir: gets the folder `evaluation`.
+        modality: for every scan whose datalist entry names none.
+        dataset_dir: the folder that a datalist's relative paths start from; by default the datalist's own.
+        section: the datalist's section to use, or `"all"`. By default `"validation"` if there is one, and else all.
+        preprocessing: by default ``Preprocessing()``.
+        runtime: how to run the network; by default ``Runtime()``.
 
     Raises:
         FailedInputsError: some scans couldn't be evaluated. All others are in the table.
@@ -64,29 +76,38 @@ def evaluate(
     runtime, preprocessing = runtime or Runtime(), preprocessing or Preprocessing()
     layout, folder = runtime.layout, Path(output_dir).expanduser() / "evaluation"
     scans = _select(on_main(layout, partial(list_scans, inputs, modality, dataset_dir)), section)
-    vae = load_autoencoder(runtime, weights)
+    vae = load_autoencoder(runtime, weights, preprocessing, scans)
     check_budget(runtime, vae, "reconstruct", image_shapes(preprocessing, scans))
-    pictures = on_main(layout, partial(output_paths, scans, [scan.name() for scan in scans], folder, ".png"))
+    names = [_contrast_names(scan) for scan in scans]
+    owners = [scan for scan, own in zip(scans, names, strict=True) for _ in own]
+    on_main(layout, partial(output_paths, owners, [name for own in names for name in own], folder, ".png"))
     mine: list[dict[str, Any]] = []
 
-    def read(scan: Scan, picture: Path) -> Job:
+    def read(scan: Scan, names: list[str], reserve: Reserve) -> Job:
+        reserve(preprocessing.peak_memory(scan) * _MEMORY_FACTOR)
         image, geometry = preprocessing(scan)
 
         def finish(results: list[torch.Tensor]) -> str:
-            mine.append(_assess(scan, geometry, image, results[0][0], picture))
+            contrasts = zip(names, scan.checked_modalities(), geometry.intensity_ranges, strict=True)
+            rows = [
+                _assess(name, modality, high - low, geometry, image[c : c + 1], results[0][0, c : c + 1], folder)
+                for c, (name, modality, (low, high)) in enumerate(contrasts)
+            ]
+            mine.extend(rows)
             return "evaluated"
 
         return Job([image], finish)
 
-    readers = {str(scan.path): partial(read, scan, picture) for scan, picture in zip(scans, pictures, strict=True)}
+    readers = {str(scan.path): partial(read, scan, own) for scan, own in zip(scans, names, strict=True)}
     failure = None
     try:
-        run_jobs(readers, lambda image: runtime.decode(vae, runtime.encode(vae, image)[0]), layout, "Evaluating")
+        run_jobs("Evaluating", readers, partial(round_trip, runtime, vae), runtime)
     except FailedInputsError as error:
         failure = error
     rows = sorted((row for of_rank in layout.collect(mine) for row in of_rank), key=lambda row: row["scan"])
     if rows:
-        on_main(layout, partial(_write_table, rows, folder / "metrics.csv"))
+        with work_under_way():
+            on_main(layout, partial(_write_table, rows, folder / "metrics.csv"))
     if failure:
         raise failure
     return rows
@@ -100,28 +121,38 @@ def _select(scans: list[Scan], section: str | None) -> list[Scan]:
     return [scan for scan in scans if section in (*scan.sections, "all")]
 
 
-def _assess(scan: Scan, geometry: Geometry, image: torch.Tensor, result: torch.Tensor, picture: Path) -> dict[str, Any]:
-    if not result.isfinite().all():
+def _contrast_names(scan: Scan) -> list[str]:
+    """What each contrast's row and picture are called. The contrasts of a 4D file are numbered."""
+    with suppress(ScanError):  # A wrong modality is reported when the scan's turn comes.
+        if (count := len(scan.checked_modalities())) > len(scan.paths):
+            return [f"{scan.name()}_{channel}" for channel in range(count)]
+    return scan.names()
+
+
+def _assess(
+    name: str, modality: str, width: float, geometry: Geometry, image: torch.Tensor, result: torch.Tensor, folder: Path
+) -> dict[str, Any]:
+    """Draw one contrast's picture, and return its row. `width` is that of its intensity range."""
+    if not is_finite(result):
         raise ValueError("the reconstruction has NaN or infinite values. Check the weights and the precision.")
     x, y, z = geometry.extent
     image, result = image[:, :x, :y, :z], result[:, :x, :y, :z]
     small = interpolate(image[None], [math.ceil(n / _TRILINEAR_FACTOR) for n in geometry.extent], mode="trilinear")
     trilinear = interpolate(small, geometry.extent, mode="trilinear")[0]
-    width, modality = geometry.window[1] - geometry.window[0], scan.checked_modality()
     ours, theirs = compare(result, image, width), compare(trilinear, image, width)
 
     limit = f"{_ERROR_LIMIT * width:.4g}{' HU' if is_ct(modality) else ''}"
     planes = {
-        scan.name(): image_planes(image),
+        printable(name): image_planes(image),
         f"reconstruction: {ours['psnr']:.1f} dB": image_planes(result),
         f"its error, from blue at -{limit} to red at +{limit}": error_planes(result - image, _ERROR_LIMIT),
         f"trilinear, {_TRILINEAR_FACTOR}× down and up: {theirs['psnr']:.1f} dB": image_planes(trilinear),
         "its error": error_planes(trilinear - image, _ERROR_LIMIT),
     }
-    save_picture(draw(planes, geometry.extent, geometry.spacing), picture)
-    row: dict[str, Any] = {"scan": scan.name(), "modality": modality}
-    for name in ours:
-        row |= {name: ours[name], f"trilinear_{name}": theirs[name]}
+    save_picture(draw(planes, geometry.extent, geometry.spacing), folder / f"{name}.png")
+    row: dict[str, Any] = {"scan": name, "modality": modality}
+    for metric in ours:
+        row |= {metric: ours[metric], f"trilinear_{metric}": theirs[metric]}
     return row
 
 
@@ -129,6 +160,13 @@ def _write_table(rows: list[dict[str, Any]], path: Path) -> None:
     with atomic_path(path) as partial_path, partial_path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()
-        writer.writerows({k: f"{v:.6g}" if isinstance(v, float) else v for k, v in row.items()} for row in rows)
+        writer.writerows({column: _cell(value) for column, value in row.items()} for row in rows)
     means = [fmean(row[name] for row in rows) for name in ("psnr", "trilinear_psnr", "ssim", "trilinear_ssim")]
     logger.info("Mean PSNR %.1f dB (trilinear %.1f), SSIM %.3f (trilinear %.3f). The table is %s", *means, path)
+
+
+def _cell(value: float | str) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    # A spreadsheet would run a name that starts like a formula. After an apostrophe, it stays text.
+    return ("'" if value.lstrip().startswith(("=", "+", "-", "@")) else "") + printable(value)

@@ -17,8 +17,8 @@ def compare(result: torch.Tensor, image: torch.Tensor, width: float) -> dict[str
 
     Args:
         result: `[1, X, Y, Z]`.
-        image: the truth, scaled so that its intensity window is [0, 1].
-        width: of that window in the source's units, which the error and the bias are given in.
+        image: the truth, scaled so that its intensity range is [0, 1].
+        width: the width of that range in the source's units, which the error and the bias are given in.
     """
     error = result - image
     return {

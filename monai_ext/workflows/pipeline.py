@@ -4,23 +4,37 @@ from __future__ import annotations
 
 import errno
 import logging
+import math
+import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
 from tqdm.auto import tqdm
 
-from monai_ext.parallel import Layout
+from monai_ext.data.transforms.geometry import Geometry
+from monai_ext.parallel import Layout, RankError
+from monai_ext.utils.hardware import free_memory
+from monai_ext.utils.status import work_under_way
+from monai_ext.workflows.read_ahead import MemoryQueue
 from monai_ext.workflows.report import FailedInputsError, Report
+from monai_ext.workflows.runtime import Runtime
 
-__all__ = ["Job", "attempt", "conclude", "on_main", "run_jobs"]
+__all__ = ["Job", "Reader", "Reserve", "attempt", "conclude", "failing", "image_memory", "on_main", "run_jobs"]
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_MOST_THREADS = 8
+# A network on the CPU takes up to 0.7.
+_SHARE_OF_FREE_MEMORY = 0.2
 
 
 @dataclass
@@ -32,43 +46,70 @@ class Job:
         volumes: what the network must run on, each ``[C, X, Y, Z]``. There may be none.
         finish: writes the network's results, and returns a word for the report.
         abandon: tidies up if the network or `finish` fails.
+        options: further arguments for the network, by keyword.
     """
 
     volumes: Iterable[torch.Tensor]
     finish: Callable[[list[Any]], str]
     abandon: Callable[[], None] = lambda: None
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+#: Takes the bytes that an input will need until it is written, and waits until there is room for them.
+Reserve = Callable[[int], None]
+#: Reads one input. It calls `Reserve` once, before it reads anything large.
+Reader = Callable[[Reserve], Job]
 
 
 def run_jobs(
-    readers: Mapping[str, Callable[[], Job]], network: Callable[[torch.Tensor], Any], layout: Layout, title: str
+    title: str,
+    readers: Mapping[str, Reader],
+    network: Callable[..., Any] = lambda batch: batch,
+    runtime: Runtime | None = None,
 ) -> Report:
     """
-    Deal the inputs over the groups of ranks, and do them all. Raises `FailedInputsError` on every rank if any failed.
+    Share the inputs among the groups of ranks, and do them all. Raises `FailedInputsError` on every rank if any failed.
 
     Only a group's leader touches files. It hands each volume to the other ranks, so they can't disagree about one.
 
     Args:
+        title: of the progress bar.
         readers: by each input's path, a function that reads it. The same inputs on every rank.
         network: takes a batch of one volume.
-        layout: of the processes.
-        title: of the progress bar.
+        runtime: that of the network. Without one, this process does all the inputs.
     """
-    report = Report()
-    if layout.is_leader:
-        _lead({name: readers[name] for name in layout.share(list(readers))}, network, layout, title, report)
-    else:
-        while (volume := layout.from_leader(None)) is not None:
-            with suppress(ValueError):  # A refused volume is refused on all ranks, and the leader reports it.
-                network(volume[None])
+    layout, report = runtime.layout if runtime else Layout(), Report()
+    with work_under_way():
+        if layout.is_leader:
+            memory = MemoryQueue(partial(_memory_for_inputs, runtime))
+            mine = {name: readers[name] for name in layout.share(list(readers))}
+            _Leader(network, layout, memory, report).run(mine, title)
+        else:
+            _follow(network, layout)
 
     total = Report()
     for part in layout.collect(report):
-        total.done |= part.done
+        total.done |= dict(sorted(part.done.items()))
         total.failed |= part.failed
     try:
         return conclude(total, title, layout.is_main)
     finally:  # torchrun stops all ranks once one exits with an error, which must not cut the summary off.
         layout.collect(None)
+
+
+def failing(error: Exception) -> Reader:
+    """The reader of an input that is already known to be unusable."""
+
+    def read(_: Reserve) -> Job:
+        raise error
+
+    return read
+
+
+def image_memory(geometry: Geometry) -> int:
+    """The bytes to reserve for an image that is brought from one of its grids to the other: two float32 copies."""
+    voxels = max(math.prod(geometry.padded_size), math.prod(geometry.original_size))
+    return 2 * 4 * voxels * len(geometry.intensity_ranges)
 
 
 def conclude(report: Report, title: str, log: bool = True) -> Report:
@@ -81,11 +122,13 @@ def conclude(report: Report, title: str, log: bool = True) -> Report:
 
 
 @contextmanager
-def attempt(name: str, report: Report, kind: type[Exception] = Exception) -> Iterator[None]:
+def attempt(name: str, report: Report, survivable: Callable[[Exception], bool] = lambda _: True) -> Iterator[None]:
     """Whatever goes wrong with one input must not cost the thousands after it."""
     try:
         yield
-    except kind as error:
+    except Exception as error:
+        if not survivable(error):
+            raise
         reason = str(error) or repr(error)
         report.failed[name] = reason if name in reason else f"{name}: {reason}"
         logger.error("%s", report.failed[name])
@@ -106,58 +149,99 @@ def on_main(layout: Layout, function: Callable[[], T]) -> T:
     return outcome
 
 
-def _lead(
-    readers: Mapping[str, Callable[[], Job]],
-    network: Callable[[torch.Tensor], Any],
-    layout: Layout,
-    title: str,
-    report: Report,
-) -> None:
-    disk_full = False
+def io_threads() -> int:
+    """How many threads read, and how many write: one for each of this process's cores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1), _MOST_THREADS)
 
-    def write(name: str, job: Job, results: list[Any]) -> None:
-        nonlocal disk_full
-        with attempt(name, report), _abandoning(job):
+
+def _memory_for_inputs(runtime: Runtime | None) -> int:
+    if runtime and runtime.max_memory and runtime.device.type == "cpu":
+        return 0  # The user has said that this very memory is short, so inputs go through one at a time.
+    return int((free_memory(torch.device("cpu")) or 0) * _SHARE_OF_FREE_MEMORY)
+
+
+class _Leader:
+    """Runs the network in the calling thread, while other threads read the next inputs and write the last results."""
+
+    def __init__(self, network: Callable[..., Any], layout: Layout, memory: MemoryQueue, report: Report) -> None:
+        self.network, self.layout, self.memory, self.report = network, layout, memory, report
+        self.disk_is_full = False
+
+    def run(self, readers: Mapping[str, Reader], title: str) -> None:
+        threads = io_threads()
+        writes: deque[Future] = deque()
+        with ThreadPoolExecutor(threads) as reading, ThreadPoolExecutor(threads) as writing, closing(self.memory):
+            upcoming = (reading.submit(self._read, *numbered) for numbered in enumerate(readers.values()))
+            reads = deque(islice(upcoming, threads))
+            for number, name in enumerate(tqdm(readers, title, unit="scan", disable=not self.layout.is_main)):
+                reads.extend(islice(upcoming, 1))
+                if computed := self._compute(name, reads.popleft()):
+                    if len(writes) == threads:
+                        writes.popleft().result()
+                    writes.append(writing.submit(self._write, number, name, *computed))
+                    del computed  # It would keep the scan alive while the next one is read.
+                else:
+                    self.memory.release(number)
+                if self.disk_is_full:
+                    break
+        self.layout.from_leader(None)
+
+        if left := [name for name in readers if name not in self.report.done and name not in self.report.failed]:
+            logger.error("The disk is full, so %d more were not tried. Make room and run the command again.", len(left))
+            self.report.failed |= {name: f"{name} was not tried, because the disk is full." for name in left}
+
+    def _read(self, number: int, reader: Reader) -> Job:
+        try:
+            return reader(partial(self.memory.reserve, number))
+        finally:
+            self.memory.pass_turn(number)
+
+    def _compute(self, name: str, reading: Future[Job]) -> tuple[Job, list[Any]] | None:
+        job = None
+        with attempt(name, self.report):
+            job = reading.result()
+        if job is None:
+            return None
+        with attempt(name, self.report, lambda error: self.layout.group is None or _is_refusal(error)):
+            volumes, job.volumes = job.volumes, ()  # So that they are freed before the results are written.
+            with _abandoning(job):
+                return job, list(map(partial(self._call_network, job.options), volumes))
+        return None
+
+    def _call_network(self, options: dict[str, Any], volume: torch.Tensor) -> Any:
+        self.layout.from_leader((volume, options))
+        return self.network(volume[None], **options)
+
+    def _write(self, number: int, name: str, job: Job, results: list[Any]) -> None:
+        with attempt(name, self.report), _abandoning(job):
             try:
-                report.done[name] = job.finish(results)
+                self.report.done[name] = job.finish(results)
             except OSError as error:
-                disk_full |= error.errno in (errno.ENOSPC, errno.EDQUOT)
+                self.disk_is_full |= error.errno in (errno.ENOSPC, errno.EDQUOT)
                 raise
-
-    with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
-        written: Future | None = None
-        jobs = tqdm(_ahead(reader, readers), title, len(readers), unit="scan", disable=not layout.is_main)
-        for name, reading in jobs:
-            with attempt(name, report):
-                job = reading.result()
-            if name in report.failed:
-                continue
-            # Any other error may have left the group's ranks out of step, and must end them all.
-            with attempt(name, report, Exception if layout.group is None else ValueError):
-                with _abandoning(job):
-                    results = [network(layout.from_leader(volume)[None]) for volume in job.volumes]
-                if written:  # At most one result waits, so memory doesn't grow when the disk is slow.
-                    written.result()
-                written = writer.submit(write, name, job, results)
-            if disk_full:
-                break
-    layout.from_leader(None)
-
-    if left := [name for name in readers if name not in report.done and name not in report.failed]:
-        logger.error("The disk is full, so %d more were not tried. Make room and run the command again.", len(left))
-        report.failed |= {name: f"{name} was not tried, because the disk is full." for name in left}
+            finally:
+                results.clear()
+                self.memory.release(number)
 
 
-def _ahead(pool: ThreadPoolExecutor, readers: Mapping[str, Callable[[], Job]]) -> Iterator[tuple[str, Future[Job]]]:
-    """Each input, while the next one is being read."""
-    previous = None
-    for name, read in readers.items():
-        current = name, pool.submit(read)
-        if previous:
-            yield previous
-        previous = current
-    if previous:
-        yield previous
+def _follow(network: Callable[..., Any], layout: Layout) -> None:
+    """Take part in each of the leader's calls of the network."""
+    call: Any
+    while (call := layout.from_leader(None)) is not None:
+        volume, options = call
+        try:
+            network(volume[None], **options)
+        except Exception as error:
+            if not _is_refusal(error):
+                raise
+            if isinstance(error, OSError):  # The leader reports the volume, but can't know about this rank's disk.
+                logger.warning("%s", error)
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether all ranks of a group turned a volume down together. After any other error they may be out of step."""
+    return isinstance(error, ValueError | RankError) or (isinstance(error, OSError) and error.errno is None)
 
 
 @contextmanager

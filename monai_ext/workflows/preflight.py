@@ -10,18 +10,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from monai_ext.data.dataset import check_contrasts
 from monai_ext.data.errors import ScanError
 from monai_ext.data.io.datalist import locate
 from monai_ext.data.io.discovery import Inputs, find_scans
 from monai_ext.data.io.files import split_suffix
-from monai_ext.data.scan import Scan
-from monai_ext.data.transforms.preprocessing import MULTIPLE, Preprocessing
+from monai_ext.data.scan import Scan, common_root
+from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.parallel.budget import too_small
 from monai_ext.workflows.pipeline import on_main
 from monai_ext.workflows.runtime import Runtime
 
-__all__ = ["check_budget", "image_shapes", "list_scans", "load_autoencoder", "output_paths"]
+__all__ = ["check_budget", "image_shapes", "list_scans", "load_autoencoder", "output_paths", "scan_outputs"]
 
 logger = logging.getLogger(__name__)
 
@@ -40,17 +41,29 @@ def list_scans(inputs: Inputs, modality: str | None, dataset_dir: str | os.PathL
     return scans
 
 
-def load_autoencoder(runtime: Runtime, weights: str | os.PathLike) -> AutoencoderKlMaisi:
-    """An autoencoder that takes and gives scans."""
+def load_autoencoder(
+    runtime: Runtime,
+    weights: str | os.PathLike,
+    preprocessing: Preprocessing | None = None,
+    scans: Sequence[Scan] = (),
+) -> AutoencoderKlMaisi:
+    """An autoencoder that takes and gives scans, and suits the padding and the contrasts of these if they are given."""
     vae = runtime.load(weights)
-    form = [vae.config[name] for name in ("spatial_dims", "in_channels", "out_channels")]
-    if form != [3, 1, 1]:
+    dims, inputs, outputs = (vae.config[name] for name in ("spatial_dims", "in_channels", "out_channels"))
+    if dims != 3 or inputs != outputs:
         raise ValueError(
-            f"{weights} is a {form[0]}D autoencoder from {form[1]} to {form[2]} channels, but scans need a 3D one "
-            "from 1 to 1."
+            f"{weights} is a {dims}D autoencoder from {inputs} to {outputs} channels, but scans need a 3D one with as "
+            "many output channels as input channels."
         )
-    if MULTIPLE % vae.downsampling:
-        raise ValueError(f"{weights} downsamples by {vae.downsampling}, but scans are padded only to {MULTIPLE}.")
+    if preprocessing and preprocessing.grid == "pad" and preprocessing.pad_to % vae.downsampling:
+        raise ValueError(
+            f"{weights} downsamples by {vae.downsampling}, but scans are padded to multiples of "
+            f"{preprocessing.pad_to}. Give --pad-to a multiple of {vae.downsampling}."
+        )
+    if runtime.windows:
+        runtime.windows.check(vae.downsampling)
+    if inputs > 1 and scans and not any(_has_contrasts(scan, inputs) for scan in scans):
+        check_contrasts(scans[0], inputs)
     return vae
 
 
@@ -63,9 +76,15 @@ def check_budget(
     """Refuse a `max_memory` that is too small for any of these ``[C, X, Y, Z]``, with one that would do for all."""
     if runtime.max_memory is None:
         return
+
+    def least(size: Sequence[int]) -> int:
+        if step != "reconstruct":
+            return runtime.least_memory(vae, step, size)
+        latent_size = [length // vae.downsampling for length in size]
+        return max(runtime.least_memory(vae, "encode", size), runtime.least_memory(vae, "decode", latent_size))
+
     distinct = on_main(runtime.layout, lambda: sorted({(1, *shape) for shape in shapes}))
-    with runtime.autocast():
-        needs = [(vae.estimate_memory(shape, step).minimum, shape) for shape in distinct]
+    needs = [(least(shape[2:]), shape) for shape in distinct]
     minimum, shape = max(runtime.layout.collect(max(needs, default=(0, ()))))
     if minimum > runtime.max_memory:
         raise too_small(runtime.max_memory, shape, minimum)
@@ -98,10 +117,24 @@ def output_paths(
     return paths
 
 
+def scan_outputs(scans: Sequence[Scan], output_dir: str | os.PathLike) -> list[list[Path]]:
+    """For each scan, the ``.nii.gz`` output of each of its files, as `output_paths` checks them."""
+    root = common_root(scans)
+    owners = [scan for scan in scans for _ in scan.paths]
+    paths = iter(output_paths(owners, [name for scan in scans for name in scan.names(root)], output_dir))
+    return [[next(paths) for _ in scan.paths] for scan in scans]
+
+
+def _has_contrasts(scan: Scan, count: int) -> bool:
+    with suppress(ScanError):
+        return len(scan.checked_modalities()) == count
+    return False
+
+
 def _images_of(scan: Scan) -> list[Path]:
-    """The scan, and the label maps and such that its datalist entry names."""
+    """The scan's files, and the label maps and other images that its datalist entry names."""
     names = [value for value in scan.fields.values() if isinstance(value, str) and split_suffix(value)[1]]
-    return [scan.path, *(locate(name, scan.dataset_dir or scan.root) for name in names)]
+    return [*scan.paths, *(locate(name, scan.dataset_dir or scan.root) for name in names)]
 
 
 def _identity(path: Path) -> tuple[int, ...]:

@@ -36,13 +36,15 @@ class Windows:
             raise ValueError(f"window is {window!r}, but it must be 'maisi', or three lengths in voxels of the image.")
         return cls([320, 320, 160], [320, 320, 320])
 
+    def check(self, downsampling: int) -> None:
+        """Refuse windows that don't hold a whole number of latent voxels."""
+        if any(length % downsampling for length in (*self.encode, *self.decode)):
+            raise ValueError(f"window is {self.encode}, but this autoencoder needs multiples of {downsampling}.")
+
     def size_for(self, step: Step, size: Sequence[int], downsampling: int) -> list[int]:
         """The window for an input of this spatial size. An input with no more voxels than a window runs whole."""
-        window = self.encode if step == "encode" else self.decode
-        if any(length % downsampling for length in window):
-            raise ValueError(f"window is {window}, but this autoencoder needs multiples of {downsampling}.")
-        if step == "decode":
-            window = [length // downsampling for length in window]
+        self.check(downsampling)
+        window = self.encode if step == "encode" else [length // downsampling for length in self.decode]
         return list(size) if math.prod(size) <= math.prod(window) else list(map(min, size, window))
 
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -16,6 +17,8 @@ import pytest
 import torch
 
 from monai_ext.data import CacheError, LatentCache, LatentDataset
+from monai_ext.data.cache import store
+from monai_ext.data.cache.store import WritableCache
 from monai_ext.workflows import FailedInputsError, verify_cache
 from tests.encoding import assert_equal_images, cached, encode, weights
 from tests.scans import flip_bit, write_scan, write_scans
@@ -49,6 +52,29 @@ def test_format_1_still_opens():
     cache = LatentCache(FIXTURE)
     assert cache.scale_factor == pytest.approx((mu.square().mean().item() + 0.5**2) ** -0.5)
     assert all(cache.read(file)[2].eq(0.5).all() for file in cache.files())
+
+
+def test_format_2_still_opens():
+    cache = LatentCache(FIXTURE.with_name("cache_v2"))
+    assert (cache.settings.window, cache.settings.preprocessing["pad_to"]) == ([16, 16, 16], 8)
+    (item,) = LatentDataset(cache, sample=False, scale=False)
+    assert torch.equal(item["image"], torch.arange(16.0).reshape(2, 2, 2, 2))
+    assert (item["id"], item["modality"], item["age"]) == ("t1.nii", "mri_t1, mri_t2", 61)
+    (entry,) = cache.entries().values()
+    assert entry.scan.paths == (Path("/scans/t1.nii"), Path("/scans/t2.nii"))
+    assert entry.scan.other_datalists == ((Path("/scans/b.json"), Path("/scans")),)
+    assert entry.geometry.intensity_ranges == [[0, 900], [5, 400]]
+
+
+def test_a_rank_that_is_late_to_replace_a_cache_spares_the_new_entries(files, tmp_path, monkeypatch):
+    old = LatentCache(tmp_path / "cache")
+    latents = [old.read(file) for file in files]
+    first, late = (WritableCache.claim(old.folder, replace(old.settings, weights="new"), True) for _ in range(2))
+    first.write(*latents[0])
+    monkeypatch.setattr(store, "load_settings", lambda _: old.settings)  # As it was when the late one looked.
+    late.write(*latents[1])
+    monkeypatch.undo()
+    assert list(verify_cache(old.folder).done) == [str(file) for file in files[:2]]
 
 
 def test_a_newer_format_is_refused_and_left_alone(files, original, tmp_path):

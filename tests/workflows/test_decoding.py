@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from monai_ext.data import CacheError, LatentCache, Preprocessing
-from monai_ext.workflows import FailedInputsError, decode, reconstruct
+from monai_ext.workflows import FailedInputsError, decode, export_cache, reconstruct
 from tests.encoding import encode, saved_autoencoder, weights
 from tests.scans import AFFINE, ct_image, flip_bit, voxels, write_json, write_scan, write_scans
 
@@ -111,3 +111,28 @@ def test_a_label_map_is_never_overwritten(tmp_path):
     datalist = write_json(tmp_path / "list.json", [{"image": "images/a.nii.gz", "label": "labels/a.nii.gz"}])
     with pytest.raises(ValueError, match=r"would overwrite the input .*labels"):
         reconstruct(datalist, weights(tmp_path), tmp_path / "labels", modality="ct")
+
+
+def test_all_commands_draw_the_same_sample_from_a_seed(tmp_path):
+    for name in "ab":
+        write_scan(tmp_path / f"scans/{name}.nii")
+    encode(tmp_path / "scans", tmp_path)
+    state = torch.get_rng_state()
+    for seed in (3, 4):
+        export_cache(tmp_path / "cache", tmp_path / f"emb_{seed}", sample=True, seed=seed)
+    assert torch.equal(torch.get_rng_state(), state)
+    decode(weights(tmp_path), tmp_path / "cache", tmp_path / "decoded", sample=True, seed=3)
+    reconstruct(tmp_path / "scans/b.nii", weights(tmp_path), tmp_path / "direct", modality="ct", sample=True, seed=3)
+
+    cache = LatentCache(tmp_path / "cache")
+    _, mu, sigma = cache.read(cache.files()[1])
+    latents = [
+        torch.tensor(nib.load(tmp_path / f"{name}_emb.nii.gz").get_fdata()).float().permute(3, 0, 1, 2)
+        for name in ("emb_3/b", "emb_3/a", "emb_4/b")
+    ]
+    noises = np.array([((latent - mu) / sigma).flatten().numpy() for latent in latents])
+    np.testing.assert_allclose(noises @ noises.T / mu.numel(), np.eye(3), atol=0.12)
+    with torch.no_grad():
+        expected = saved_autoencoder(tmp_path).decode(latents[0][None])[0, 0, :20, :17, :9] * 2000 - 1000
+    for folder in ("decoded", "direct"):
+        np.testing.assert_allclose(nib.load(tmp_path / folder / "b.nii.gz").get_fdata(), expected, atol=0.2)

@@ -1,18 +1,25 @@
 """What makes an entry valid, and what a second `encode` redoes."""
 
 import builtins
+import cProfile
 import io
 import logging
 import os
+import pstats
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from monai.transforms import GaussianSmooth
 
-from monai_ext.data import CacheError, LatentDataset, Preprocessing
-from monai_ext.workflows import FailedInputsError, Runtime
+from monai_ext.data import CacheError, LatentCache, LatentDataset, Preprocessing
+from monai_ext.data.cache import moves, update
+from monai_ext.data.cache.store import WritableCache
+from monai_ext.data.io.files import Content
+from monai_ext.data.scan import Scan
+from monai_ext.workflows import FailedInputsError, Runtime, prune_cache
 from tests.encoding import assert_equal_images, cached, encode, saved_autoencoder, weights
 from tests.scans import ct_image, voxels, write_json, write_scan, write_scans
 
@@ -109,6 +116,9 @@ def test_how_the_network_runs_does_not_matter(scans, tmp_path):
         (lambda: {"preprocessing": Preprocessing(spacing=2)}, r"spacing None, not \[2.0, 2.0, 2.0\]"),
         (lambda: {"preprocessing": Preprocessing(grid="maisi")}, "grid pad, not maisi"),
         (lambda: {"preprocessing": Preprocessing(transform=GaussianSmooth())}, "transform .*GaussianSmooth"),
+        (lambda: {"preprocessing": Preprocessing(pad_to=8)}, "pad_to 32, not 8"),
+        (lambda: {"preprocessing": Preprocessing(intensity_range=(0, 9))}, r"intensity_range None, not \[0.0, 9.0\]"),
+        (lambda: {"runtime": Runtime(window="maisi")}, r"window None, not \[320, 320, 160\]"),
         (lambda: {"runtime": Runtime(precision="bfloat16")}, "precision float32, not bfloat16"),
     ],
 )
@@ -229,3 +239,122 @@ def test_an_autoencoder_for_masks_is_refused(tmp_path):
     with pytest.raises(ValueError, match="from 8 to 1 channels"):
         encode(write_scan(tmp_path / "a.nii"), tmp_path)
     assert not (tmp_path / "cache").exists()
+
+
+def test_replacing_discards_nothing_until_a_new_latent_is_ready(scans, tmp_path):
+    (scans / "scan_1.nii.gz").write_bytes(b"")
+    with pytest.raises(FailedInputsError, match="2 of 2"):
+        encode([scans / "typo.nii.gz", scans / "scan_1.nii.gz"], tmp_path, seed=1, replace=True)
+    assert_latents(tmp_path, *seeds(0, 1, 2))
+
+
+def test_auto_keeps_the_precision_of_a_cache_unless_that_is_replaced(tmp_path):
+    first, second = write_scans(tmp_path, 2)
+    encode(first, tmp_path, runtime=Runtime(precision="bfloat16"))
+    auto = Runtime(precision="auto", device="cpu")
+    assert encode([first, second], tmp_path, runtime=auto, replace=True) == ["unchanged", "encoded"]
+    encode([first, second], tmp_path / "twin", runtime=Runtime(precision="bfloat16", device="cpu"))
+    assert_equal_images(cached(tmp_path)[1:], cached(tmp_path / "twin")[1:])
+    encode(first, tmp_path, seed=1, runtime=auto, replace=True)
+    assert LatentCache(tmp_path / "cache").settings.precision == auto.precision == "float32"
+
+
+def test_an_overflow_is_not_stored_and_its_cure_works(tmp_path):
+    vae = saved_autoencoder(tmp_path, ours=True)
+    vae.quant_conv_mu.conv.bias.data.fill_(1e5)
+    vae.save_pretrained(tmp_path / "weights_1")
+    path = write_scan(tmp_path / "a.nii", voxels((8, 8, 8)))
+    options = {"seed": 1, "preprocessing": Preprocessing(pad_to=8)}
+    with pytest.raises(FailedInputsError) as failure:
+        encode(path, tmp_path, runtime=Runtime(precision="float16"), **options)
+    assert "overflowed in float16" in failure.value.report.failed[str(path)]
+    assert len(LatentCache(tmp_path / "cache")) == 0
+    assert encode(path, tmp_path, runtime=Runtime(precision="float32"), **options) == ["encoded"]
+
+
+def test_folders_that_swap_names_are_noticed_although_sizes_and_times_agree(tmp_path, monkeypatch):
+    def without_times(path, stat=Path.stat, **options):
+        return os.stat_result((*stat(path, **options)[:7], 0, 0, 0), {"st_mtime_ns": 0, "st_ctime_ns": 0})
+
+    monkeypatch.setattr(Path, "stat", without_times)
+    a, b = (write_scan(tmp_path / "scans" / name / "ct.nii", seed=seed).parent for seed, name in enumerate("ab"))
+    encode(tmp_path / "scans", tmp_path)
+    a.rename(tmp_path / "aside"), b.rename(a), (tmp_path / "aside").rename(b)
+    encode(tmp_path / "scans", tmp_path)
+    assert_latents(tmp_path, *seeds(1, 0))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [(Preprocessing, "__call__", MemoryError()), (Content, "of", OSError(5, "I/O")), (Runtime, "encode", KeyError())],
+)
+def test_a_changed_scan_that_fails_in_any_way_is_not_served(owner, name, error, scans, tmp_path, monkeypatch):
+    def fail(*_):
+        raise error
+
+    write_scan(scans / "scan_1.nii.gz", seed=7)
+    monkeypatch.setattr(owner, name, fail)
+    with pytest.raises(FailedInputsError):
+        encode(scans, tmp_path)
+    assert_latents(tmp_path, *seeds(0, 2))
+
+
+def as_released(folder):
+    """Make a cache's entries look as the first release wrote them."""
+    cache = WritableCache(folder / "cache")
+    for entry, mu, sigma in map(cache.read, cache.files()):
+        content = replace(entry.content, stamp=update._stamp_of_format_1(entry.scan.path))
+        cache.write(replace(entry, content=content, geometry=replace(entry.geometry, reader_version=1)), mu, sigma)
+    return cache
+
+
+def test_old_entries_outlive_a_failure_to_hash_their_unchanged_scans(scans, tmp_path, monkeypatch):
+    as_released(tmp_path)
+    monkeypatch.setattr(Content, "of", lambda *_: open(tmp_path))  # noqa: SIM115
+    with pytest.raises(FailedInputsError, match="3 of 3"):
+        encode(scans, tmp_path)
+    assert_latents(tmp_path, *seeds(0, 1, 2))
+
+
+def test_only_the_old_entries_of_misread_files_are_encoded_again(tmp_path, caplog):
+    pytest.importorskip("SimpleITK")
+    caplog.set_level(logging.INFO, "monai_ext")
+    (scans := tmp_path / "scans").mkdir()
+    for name, unit in (("a", "mm"), ("b", "um")):
+        header = (
+            "NRRD0004\ntype: short\ndimension: 3\nspace: RAS\nsizes: 20 17 9\nendian: little\nencoding: raw\n"
+            f'space directions: (1,0,0) (0,1,0) (0,0,1)\nspace units: "{unit}" "{unit}" "{unit}"\n\n'
+        )
+        (scans / f"{name}.nrrd").write_bytes(header.encode() + voxels().tobytes("F"))
+    encode(scans, tmp_path)
+    cache = as_released(tmp_path)
+    (right, _, _), (wrong, mu, sigma) = map(cache.read, cache.files())
+    cache.write(replace(wrong, geometry=right.geometry), mu, sigma)  # Microns were taken for millimetres.
+
+    assert list(prune_cache(cache.folder, dry_run=True)) == cache.files()[1:]
+    assert encode(scans, tmp_path) == ["unchanged", "encoded"]
+    assert "b.nrrd again: an earlier release misread it" in caplog.text
+    assert [item["spacing"][0] for item in cached(tmp_path)] == pytest.approx([1, 0.001])
+    assert all(entry.geometry.reader_version > 1 for entry in cache.entries().values())
+
+
+@pytest.mark.parametrize("alike", [False, True])
+def test_matching_moved_folders_takes_work_in_proportion_to_their_number(alike, scans, tmp_path, monkeypatch):
+    entry = next(iter(LatentCache(tmp_path / "cache").entries().values()))
+    monkeypatch.setattr(moves, "stat_of", lambda paths: (1, ""))
+    monkeypatch.setattr(Content, "of", lambda paths: content(paths[0]))
+
+    def content(path):
+        return Content("new" if "fresh" in path.parts else "same" if alike else path.parts[-2][1:], 1, "")
+
+    def calls(count):
+        olds = [Path(f"/none/p{index}/ct.nii") for index in range(count)]
+        unlisted = {old: replace(entry, scan=Scan(old, old.parent), content=content(old)) for old in olds}
+        paths = [Path(f"/none/{kind}{index}/ct.nii") for kind in ("q", "fresh/") for index in range(count)]
+        with cProfile.Profile() as profile:
+            moved = moves._by_content({path: Scan(path, path.parent) for path in paths}, unlisted)
+            assert not moves._by_folder(paths[count:], {**unlisted, Path("left"): entry}, moved)
+        assert sorted(moved.values()) == sorted(olds)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(200) < 5 * calls(50)

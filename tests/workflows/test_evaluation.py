@@ -1,5 +1,7 @@
 import csv
 import json
+import os
+import shutil
 from pathlib import Path
 
 import nibabel as nib
@@ -75,3 +77,11 @@ def test_a_bad_scan_is_named_and_the_others_are_in_the_table(datalist, tmp_path)
     with pytest.raises(FailedInputsError, match=r"gone\.nii\.gz"):
         evaluate(tmp_path / "list.json", WEIGHTS, tmp_path, modality="ct", dataset_dir=datalist.parent)
     assert list(table(tmp_path)) == ["a"]
+
+
+def test_odd_names_stay_text_in_the_table(datalist, tmp_path):
+    (scans := tmp_path / "scans").mkdir()
+    for name in ("=1+1", os.fsdecode(b"caf\xe9")):
+        shutil.copy(datalist.with_name("a.nii.gz"), scans / f"{name}.nii.gz")
+    evaluate(scans, WEIGHTS, tmp_path, modality="ct")
+    assert list(table(tmp_path)) == ["'=1+1", "caf\\xe9"]

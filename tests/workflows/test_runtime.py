@@ -2,9 +2,12 @@ import logging
 import os
 import subprocess
 import sys
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+from monai.inferers import sliding_window_inference
 
 from monai_ext.utils.hardware import free_memory
 from monai_ext.workflows import compilation, runtime
@@ -18,8 +21,11 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "half"}, "'half'.*float32, tf32"),
+        ({"precision": "half"}, "'half'.*auto, float32, tf32"),
         ({"precision": "tf32", "device": "cpu"}, "only on CUDA"),
+        ({"dim_split": 3}, "0, 1 or 2"),
+        ({"window": "big"}, "'maisi'"),
+        ({"window": [8, 8]}, "list of three"),
         ({"device": "gpu"}, "'gpu'"),
         ({"device": "cuda:99"}, "cuda:99"),
         ({"max_memory": "a lot"}, "'a lot'"),
@@ -50,6 +56,80 @@ def test_a_scan_that_does_not_fit_is_streamed(monkeypatch, caplog, free, streams
         assert_equal(Runtime(device="cpu").encode(network, x), network.encode(x))
     assert ("streams" in caplog.text) == streams
     assert network.max_memory is None
+
+
+def test_auto_is_float16_on_cuda_and_the_default_recommends_it_once(monkeypatch, caplog):
+    assert Runtime(precision="auto", device="cpu").precision == "float32"
+    monkeypatch.setattr(runtime, "_choose_device", lambda name: torch.device("cuda", 0))
+    monkeypatch.setattr(torch.backends, "cudnn", SimpleNamespace())
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace())
+    runtime._recommend_auto.cache_clear()
+    auto = Runtime(precision="auto")
+    assert (auto.continuing("float32").precision, torch.backends.cudnn.allow_tf32) == ("float32", False)
+    assert (auto.precision, Runtime(precision="float32").continuing("float16").precision) == ("float16", "float32")
+    assert "auto" not in caplog.text
+    assert Runtime().precision == Runtime().precision == "float32"
+    assert caplog.text.count("precision='auto'") == 1
+
+
+def watch(network, monkeypatch, note):
+    """Call `note` with the input whenever the network is about to encode."""
+    encode = network.encode
+    monkeypatch.setattr(network, "encode", lambda x: note(x) or encode(x), raising=False)
+
+
+@pytest.mark.parametrize(("dim_split", "expected"), [(None, [1, 2]), (0, [0, 0])])
+def test_each_volume_is_split_along_its_longest_axis(dim_split, expected, monkeypatch):
+    runner, axes = Runtime(num_splits=2, dim_split=dim_split, device="cpu"), []
+    network = runner.place(build())
+    watch(network, monkeypatch, lambda _: axes.append(network.dim_split))
+    for x in (volume(1, 1, 8, 16, 12), volume(1, 1, 8, 8, 12)):
+        assert_equal(runner.encode(network, x), monai_twin(build()).encode(x))
+    assert axes == expected
+
+
+@pytest.mark.parametrize(("max_memory", "failures", "calls"), [(None, 1, 2), ("1GB", 1, 1), (None, 99, None)])
+def test_a_pass_that_runs_out_of_memory_gets_a_smaller_budget_if_that_was_ours(
+    max_memory, failures, calls, monkeypatch
+):
+    def run_out(_):
+        budgets.append(network.max_memory or network.estimate_memory(x.shape, "encode").peak)
+        if len(budgets) <= failures:
+            raise torch.OutOfMemoryError
+
+    network, x, budgets = build(), volume(1, 1, 96, 64, 64), []
+    watch(network, monkeypatch, run_out)
+    runner = Runtime(max_memory=max_memory, device="cpu")
+    if calls == 2:
+        with torch.no_grad():
+            assert_equal(runner.encode(network, x), build().encode(x))
+    else:
+        with pytest.raises(torch.OutOfMemoryError):
+            runner.encode(network, x)
+    assert budgets == sorted(set(budgets), reverse=True)
+    assert len(budgets) == calls if calls else budgets[-1] == network.estimate_memory(x.shape, "encode").minimum
+    assert network.max_memory is None
+
+
+@torch.no_grad()
+def test_windows_are_those_of_monais_inferer_around_monais_network():
+    network, x = build(), volume(1, 1, 40, 20, 12)
+    twin, runner = monai_twin(network), Runtime(window=[20, 20, 16], device="cpu")
+    blend = partial(sliding_window_inference, sw_batch_size=1, overlap=0.4, mode="gaussian")
+    mu, sigma = runner.encode(network, x)
+    assert_equal([mu, sigma], [blend(x, (20, 20, 12), predictor=lambda x, i=i: twin.encode(x)[i]) for i in (0, 1)])
+    assert_equal([runner.decode(network, mu)], [blend(mu, (5, 5, 3), predictor=twin.decode)])
+    assert error(mu, twin.encode(x)[0]) > 1e-2
+    thin = x[..., :8]  # It is longer than a window, but has no more voxels.
+    assert_equal(runner.encode(network, thin), twin.encode(thin))
+
+
+def test_nvidias_windows():
+    windows = Runtime(window="maisi").windows
+    assert windows.size_for("encode", [512, 256, 768], 4) == [320, 256, 160]
+    assert windows.size_for("decode", [128, 64, 192], 4) == [80, 64, 80]
+    with pytest.raises(ValueError, match="multiples of 4"):
+        Runtime(window=30).encode(build(), volume(1, 1, 8, 8, 8))
 
 
 GIB = 2**30

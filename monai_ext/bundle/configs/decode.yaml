@@ -5,6 +5,8 @@
 weights: null  # the autoencoder that encoded the cache
 cache_dir: null
 output_dir: null
+sample: false  # decode a random draw of each latent in place of its mean
+seed: 0  # the same seed gives the same draw
 
 # How the network runs. None of these changes the results, except the precision and the window.
 num_splits: 1
@@ -35,6 +37,8 @@ job:
   weights: "@weights"
   cache_dir: "@cache_dir"
   output_dir: "@output_dir"
+  sample: "@sample"
+  seed: "@seed"
   runtime: "@runtime"
 
 initialize:

@@ -12,12 +12,16 @@ output_dir: null
 
 spacing: null  # resample to this voxel size in mm
 grid: pad  # or maisi, for the resize that NVIDIA uses
+pad_to: 32  # each axis is padded to a multiple of this
+intensity_range: null  # [LOW, HIGH]: what becomes 0 and 1, in place of the modality's rule
 max_voxels: 8589934592  # 2048 x 2048 x 2048; larger scans are refused
 
 preprocessing:
   _target_: monai_ext.data.Preprocessing
   spacing: "@spacing"
   grid: "@grid"
+  pad_to: "@pad_to"
+  intensity_range: "@intensity_range"
   max_voxels: "@max_voxels"
 
 # How the network runs. None of these changes the results, except the precision and the window.

@@ -8,15 +8,21 @@ datalist: null
 modality: null  # for scans whose datalist entry names none
 weights: null  # the autoencoder: a name, a folder or a weights file
 output_dir: null
+sample: false  # decode a random draw of each latent in place of its mean
+seed: 0  # the same seed gives the same draw
 
 spacing: null  # resample to this voxel size in mm
 grid: pad  # or maisi, for the resize that NVIDIA uses
+pad_to: 32  # each axis is padded to a multiple of this
+intensity_range: null  # [LOW, HIGH]: what becomes 0 and 1, in place of the modality's rule
 max_voxels: 8589934592  # 2048 x 2048 x 2048; larger scans are refused
 
 preprocessing:
   _target_: monai_ext.data.Preprocessing
   spacing: "@spacing"
   grid: "@grid"
+  pad_to: "@pad_to"
+  intensity_range: "@intensity_range"
   max_voxels: "@max_voxels"
 
 # How the network runs. None of these changes the results, except the precision and the window.
@@ -50,6 +56,8 @@ job:
   modality: "@modality"
   weights: "@weights"
   output_dir: "@output_dir"
+  sample: "@sample"
+  seed: "@seed"
   preprocessing: "@preprocessing"
   runtime: "@runtime"
 

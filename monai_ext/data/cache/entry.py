@@ -6,14 +6,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from monai_ext.data.errors import CacheError
 from monai_ext.data.io.files import Content
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.geometry import Geometry
+from monai_ext.data.transforms.preprocessing import MULTIPLE
+from monai_ext.utils.arguments import per_axis
 
-__all__ = ["Entry", "Moments", "Settings", "scale_factor_of"]
+__all__ = ["Entry", "Moments", "Settings", "parse_listed_spacing", "scale_factor_of"]
 
 
 @dataclass(frozen=True)
@@ -25,15 +28,20 @@ class Settings:
         weights: the identity of the autoencoder's weights.
         preprocessing: as `Preprocessing.describe` gives it.
         precision: that in which the autoencoder ran.
+        window: the size of the overlapping windows in which it ran, or None if it saw each scan whole.
     """
 
     weights: str
     preprocessing: dict[str, Any]
     precision: str
+    window: list[int] | None = None
 
     def differences(self, other: Settings) -> list[str]:
         """Phrases such as ``precision float32, not bfloat16``, with this one's value first."""
-        ours, theirs = ({"weights": s.weights, **s.preprocessing, "precision": s.precision} for s in (self, other))
+        ours, theirs = (
+            {"weights": s.weights, "pad_to": MULTIPLE, **s.preprocessing, "precision": s.precision, "window": s.window}
+            for s in (self, other)
+        )
         return [
             f"{key} {ours[key][:12]}, not {theirs[key][:12]}"
             if key == "weights"
@@ -54,8 +62,8 @@ class Moments:
     @classmethod
     def of(cls, mu: torch.Tensor, sigma: torch.Tensor) -> Moments:
         """Exact, since ε has mean 0 and variance 1: nothing is drawn."""
-        mean, deviation = mu.numpy().astype(float), sigma.numpy().astype(float)
-        return cls(mean.size, float(mean.mean()), float(mean.var() + (deviation**2).mean()))
+        variance = mu.numpy().var(dtype=float) + np.square(sigma.numpy(), dtype=float).mean()
+        return cls(mu.numel(), float(mu.numpy().mean(dtype=float)), float(variance))
 
 
 def scale_factor_of(latents: Iterable[Moments]) -> float:
@@ -91,3 +99,17 @@ class Entry:
     shape: list[int]
     moments: Moments
     frozen: bool = False
+
+    @property
+    def spacing(self) -> list[float]:
+        """The image's voxel size in mm. For an imported latent its datalist decides, as in NVIDIA's training."""
+        listed = self.scan.fields.get("spacing") if self.frozen else None
+        return parse_listed_spacing(listed) or self.geometry.spacing
+
+
+def parse_listed_spacing(value: Any) -> list[float] | None:
+    """A datalist's ``spacing`` as three numbers, or None if it isn't that."""
+    try:
+        return per_axis("spacing", value, float)
+    except ValueError:
+        return None

@@ -1,4 +1,4 @@
-"""The bytes of a latent cache, as docs/cache.md specifies them. Every later release must still read these."""
+"""The bytes of a latent cache, as docs/cache-format.md specifies them. Every later release must still read these."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ from monai_ext.data.transforms.geometry import Geometry
 
 __all__ = ["FORMAT_VERSION", "dump_entry", "dump_settings", "load_entry", "load_header", "load_settings"]
 
-FORMAT_VERSION = 1
+# Version 2 only adds keys. Their defaults say what held for every file of version 1.
+FORMAT_VERSION = 2
 
 # Thousands of entries name the same few folders.
 _shared_path = lru_cache(maxsize=64)(Path)
@@ -93,6 +94,8 @@ def _parse(record: dict[str, Any]) -> tuple[Entry, Settings]:
         modality=listed["modality"],
         sections=tuple(listed["sections"]),
         fields=listed["fields"],
+        other_paths=tuple(map(Path, listed.get("other_paths", ()))),
+        other_datalists=tuple((_shared_path(a), _shared_path(b)) for a, b in listed.get("other_datalists", ())),
         **shared,
     )
     entry = Entry(
@@ -115,7 +118,7 @@ def _check_version(path: Path, version: int) -> None:
     if version > FORMAT_VERSION:
         raise CacheError(
             f"{path} has format version {version}, but this release reads only up to {FORMAT_VERSION}. "
-            "Upgrade monai-ext."
+            "Upgrade monai_ext."
         )
 
 

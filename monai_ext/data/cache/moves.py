@@ -21,75 +21,103 @@ __all__ = ["follow_moves"]
 def follow_moves(cache: WritableCache, scans: Sequence[Scan]) -> list[Entry]:
     """Hand the entries of moved scans to their new paths. Returns one entry for each cached scan that isn't listed."""
     views = cache.views()
-    places = {cache.file_of(scan.path): scan.path for scan in scans}
-    strays: dict[Path, Entry] = {}
+    places = {cache.file_of(scan.path): scan for scan in scans}
+    unlisted: dict[Path, Entry] = {}
     for place in sorted(views.keys() - places.keys()):
         with suppress(DamageError, FileNotFoundError):
-            strays[place] = cache.header(views[place][min(views[place])])
+            unlisted[place] = cache.header(views[place][min(views[place])])
 
     # After a kill the next run must come to the same conclusions. So the unchanged scans, which are the evidence for
     # the changed ones, move last, and so does each scan's unflipped view, which says that the scan is known.
-    new = [path for place, path in places.items() if "" not in views.get(place, ())]
-    unchanged = _without_lookalikes(_by_content(new, strays), strays)
-    changed = _by_folder([path for path in new if path not in unchanged], strays, unchanged)
+    new = {scan.path: scan for place, scan in places.items() if "" not in views.get(place, ())}
+    unchanged = _without_lookalikes(_by_content(new, unlisted), unlisted)
+    changed = _by_folder([path for path in new if path not in unchanged], unlisted, unchanged)
     for path, place in (changed | unchanged).items():
-        del strays[place]
+        del unlisted[place]
         for flip, file in sorted(views[place].items(), reverse=True):
             with suppress(FileNotFoundError):  # Another writer was faster.
                 os.replace(file, cache.file_of(path, flip))
-    return list(strays.values())
+    return list(unlisted.values())
 
 
-def _by_content(new: Sequence[Path], strays: Mapping[Path, Entry]) -> dict[Path, Path]:
+def _by_content(new: Mapping[Path, Scan], unlisted: Mapping[Path, Entry]) -> dict[Path, Path]:
     """A file with an entry's content may be that entry's scan if it has the same name, or the old file is gone."""
-    by_digest = defaultdict(list)
-    hints = set()
-    for place, entry in strays.items():
-        name = entry.scan.path.name if os.path.exists(entry.scan.path) else None
-        by_digest[entry.content.sha256].append((place, name))
-        hints.add((entry.content.size, name))
+    # Each entry is filed under every ending of its old path, and under the empty one only if the old file is gone.
+    by_ending = defaultdict(list)
+    sizes = set()
+    for place, entry in reversed(list(unlisted.items())):
+        is_gone = not os.path.exists(entry.scan.path)
+        for ending in _endings(entry.scan.path):
+            if ending or is_gone:
+                by_ending[entry.content.sha256, ending].append(place)
+        sizes.add((entry.content.size, None if is_gone else entry.scan.path.name))
 
-    moves = {}
-    for path in new if strays else ():
-        with suppress(OSError):  # Reported when its turn comes.
-            size = stat_of(path)[0]
-            if (size, None) in hints or (size, path.name) in hints:
-                twins = by_digest[Content.of(path).sha256]
-                if candidates := [twin for twin in twins if twin[1] in (None, path.name)]:
-                    best = max(candidates, key=lambda twin: _shared_ending(strays[twin[0]].scan.path, path))
-                    twins.remove(best)
-                    moves[path] = best[0]
+    moves, taken = {}, set()
+    for path, scan in new.items() if unlisted else ():
+        with suppress(OSError):  # It is reported when its turn comes.
+            size = stat_of(scan.paths)[0]
+            if (size, None) in sizes or (size, path.name) in sizes:
+                digest = Content.of(scan.paths).sha256
+                for ending in _endings(path):
+                    candidates = by_ending.get((digest, ending), [])
+                    while candidates and candidates[-1] in taken:
+                        candidates.pop()
+                    if candidates:
+                        moves[path] = candidates.pop()
+                        taken.add(moves[path])
+                        break
     return moves
 
 
-def _without_lookalikes(moves: Mapping[Path, Path], strays: Mapping[Path, Entry]) -> dict[Path, Path]:
-    """While the old file exists, only a copy of its whole folder replaces it: one of the same name, or more twins."""
-    folders = _moved_folders(moves, strays)
+def _without_lookalikes(moves: Mapping[Path, Path], unlisted: Mapping[Path, Entry]) -> dict[Path, Path]:
+    """
+    Drop the matches that are only a second copy of one file.
+
+    While the old file exists, it counts as moved only if its whole folder was copied. The sign of that is a folder of
+    the same name, or more than one matching file in it.
+    """
+    folders = _moved_folders(moves, unlisted)
     return {
         path: place
         for path, place in moves.items()
-        if not os.path.exists(old := strays[place].scan.path)
+        if not os.path.exists(old := unlisted[place].scan.path)
         or _shared_ending(old, path) > 1
         or folders[old.parent, path.parent] > 1
     }
 
 
-def _by_folder(new: Sequence[Path], strays: Mapping[Path, Entry], moves: Mapping[Path, Path]) -> dict[Path, Path]:
-    """A scan that changed while its folder moved is known by its place among those that didn't change."""
-    folders = _moved_folders(moves, strays)
+def _by_folder(new: Sequence[Path], unlisted: Mapping[Path, Entry], moves: Mapping[Path, Path]) -> dict[Path, Path]:
+    """Match the scans that changed while their folder moved. The unchanged scans in it show where it went."""
+    folders = _moved_folders(moves, unlisted)
     taken = set(moves.values())
-    left = {entry.scan.path: place for place, entry in strays.items() if place not in taken}
+    left = {entry.scan.path: place for place, entry in unlisted.items() if place not in taken}
+
+    # Two indexes, so that the time grows with the number of scans, and not with scans times folders.
+    came_from, holders = defaultdict(set), defaultdict(set)
+    for old_folder, new_folder in folders:
+        came_from[new_folder].add(old_folder)
+    for old in left:
+        for depth, folder in enumerate(old.parents, start=1):
+            holders[old.parts[-depth:]].add(folder)
+    matches: dict[tuple[Path, Path], dict[Path, Path]] = defaultdict(dict)
+    for path in new if left else ():
+        for depth, new_folder in enumerate(path.parents, start=1):
+            ending = path.parts[-depth:]
+            for old_folder in came_from[new_folder] & holders[ending]:
+                matches[old_folder, new_folder][path] = old_folder.joinpath(*ending)
+
     found: dict[Path, Path] = {}
     for (old_folder, new_folder), unchanged in folders.most_common():
-        olds = {
-            path: old
-            for path in new
-            if path.is_relative_to(new_folder) and (old := old_folder / path.relative_to(new_folder)) in left
-        }
+        olds = {path: old for path, old in matches[old_folder, new_folder].items() if old in left}
         # Two folders that still stand side by side and have only a few files in common are two datasets.
         if unchanged > len(olds) or not old_folder.exists():
             found |= {path: left.pop(old) for path, old in olds.items() if path not in found}
     return found
+
+
+def _endings(path: Path) -> list[tuple[str, ...]]:
+    """From the whole path down to its name, and then the empty ending."""
+    return [path.parts[start:] for start in range(len(path.parts) + 1)]
 
 
 def _shared_ending(old: Path, new: Path) -> int:
@@ -97,9 +125,9 @@ def _shared_ending(old: Path, new: Path) -> int:
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
-def _moved_folders(moves: Mapping[Path, Path], strays: Mapping[Path, Entry]) -> Counter[tuple[Path, Path]]:
+def _moved_folders(moves: Mapping[Path, Path], unlisted: Mapping[Path, Entry]) -> Counter[tuple[Path, Path]]:
     """The folders that moved, before and after, each with the number of files that kept their place in it."""
-    pairs = ((strays[place].scan.path, path) for path, place in moves.items())
+    pairs = ((unlisted[place].scan.path, path) for path, place in moves.items())
     return Counter(
         (old.parents[shared - 1], new.parents[shared - 1])
         for old, new in pairs

@@ -11,24 +11,42 @@ from typing import Any
 import numpy as np
 import torch
 from nibabel.affines import voxel_sizes
+from nibabel.orientations import inv_ornt_aff, io_orientation
 
-from monai_ext.data.cache.entry import Entry, Settings
+from monai_ext.data.cache.entry import Entry, Settings, parse_listed_spacing
 from monai_ext.data.errors import ScanError, naming
+from monai_ext.data.io.files import split_suffix
 from monai_ext.data.io.nifti import open_nifti, write_nifti
 from monai_ext.data.io.volume import in_millimetres
+from monai_ext.data.modality import join_modalities
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.geometry import Geometry
 from monai_ext.data.transforms.intensity import default_window
 from monai_ext.utils.files import write_atomically
 
-__all__ = ["SUFFIX", "describe_embedding", "origin_of", "read_embedding", "write_embedding"]
+__all__ = [
+    "LABEL_SUFFIX",
+    "SUFFIX",
+    "describe_embedding",
+    "embedding_path",
+    "origin_of",
+    "read_embedding",
+    "write_embedding",
+    "write_label",
+]
 
 logger = logging.getLogger(__name__)
 
 SUFFIX = "_emb.nii.gz"
+LABEL_SUFFIX = "_label.nii.gz"
 
 # What NVIDIA's layout has no place for. Its scripts pass over keys they don't know.
 _OURS = "monai_ext"
+
+
+def embedding_path(path: Path) -> Path:
+    """The latent's file that a datalist means by a path, which may be that file's or its scan's."""
+    return path if path.name.lower().endswith(SUFFIX) else path.parent / (split_suffix(path.name)[0] + SUFFIX)
 
 
 def write_embedding(path: Path, entry: Entry, settings: Settings, latent: torch.Tensor) -> None:
@@ -36,7 +54,7 @@ def write_embedding(path: Path, entry: Entry, settings: Settings, latent: torch.
     sidecar = {
         **entry.scan.fields,
         "dim": entry.shape[1:],
-        "spacing": entry.geometry.spacing,
+        "spacing": entry.spacing,
         "modality": entry.scan.modality,
         _OURS: {"settings": asdict(settings), "geometry": asdict(entry.geometry), "sections": entry.scan.sections},
     }
@@ -45,12 +63,22 @@ def write_embedding(path: Path, entry: Entry, settings: Settings, latent: torch.
     write_nifti(path, latent.permute(1, 2, 3, 0).numpy(), np.array(entry.geometry.affine))
 
 
+def write_label(embedding: Path, labels: np.ndarray, geometry: Geometry) -> None:
+    """Write a label map ``[X, Y, Z]`` that is on the encoded image's grid, beside its latent's file."""
+    for dtype in (np.uint8, np.int16, np.int32, np.float32):
+        if np.array_equal(stored := labels.astype(dtype), labels):
+            break
+    write_nifti(embedding.with_name(_label_name(embedding)), stored, _as_if_ras(geometry))
+
+
 def describe_embedding(scan: Scan) -> Scan:
-    """An ``_emb.nii.gz`` file with the modality and the fields that its sidecar gives."""
+    """An ``_emb.nii.gz`` file with what its sidecar adds to its datalist's entry."""
     sidecar = _read_sidecar(scan.path)
     fields = {key: value for key, value in sidecar.items() if key not in ("dim", "spacing", "modality", _OURS)}
-    sections = tuple(sidecar.get(_OURS, {}).get("sections", scan.sections))
-    return replace(scan, modality=sidecar.get("modality") or scan.modality, sections=sections, fields=fields)
+    sections = scan.sections if scan.datalist else tuple(sidecar.get(_OURS, {}).get("sections", scan.sections))
+    # A datalist's modality may be one for all of its entries, so the sidecar's is the more exact.
+    modality = join_modalities(sidecar.get("modality") or scan.modality)
+    return replace(scan, modality=modality, sections=sections, fields=fields | scan.fields)
 
 
 def origin_of(path: Path) -> Settings | None:
@@ -72,20 +100,43 @@ def read_embedding(scan: Scan, channels: int, downsampling: int) -> tuple[torch.
         raise ScanError(f"{scan.path} has NaN or infinite values. Encode its scan again.")
     sidecar = _read_sidecar(scan.path)
     if ours := sidecar.get(_OURS):
-        return latent, Geometry(**ours["geometry"])
+        return latent, _exported_geometry(scan, Geometry(**ours["geometry"]))
     size = [length * downsampling for length in latent.shape[1:]]
     affine = in_millimetres(volume.affine, volume.unit)
     spacing = voxel_sizes(affine)
-    if not np.allclose(sidecar.get("spacing", spacing), spacing, rtol=1e-3):
+    listed = parse_listed_spacing(scan.fields.get("spacing"))
+    if not np.allclose(claimed := listed or sidecar.get("spacing", spacing), spacing, rtol=1e-3):
+        where = "datalist" if listed else "sidecar"
         logger.warning(
-            "%s has the spacing %s, but its sidecar says %s. The sidecar holds, as in NVIDIA's training.",
-            scan.path,
-            spacing.round(4).tolist(),
-            sidecar["spacing"],
+            f"{scan.path} has the spacing {spacing.round(4).tolist()}, but its {where} says {claimed}. "
+            f"The {where} holds, as in NVIDIA's training."
         )
-        affine[:3, :3] *= sidecar["spacing"] / spacing
-    window = list(default_window(scan.checked_modality()))
-    return latent, Geometry(size, affine.tolist(), "mm", affine.tolist(), size, size, window)
+        if not listed:  # `Entry.spacing` gives a datalist's, and its label map still matches the file's own affine.
+            affine[:3, :3] *= claimed / spacing
+    first, *others = (list(default_window(modality)) for modality in scan.checked_modalities())
+    return latent, Geometry(size, affine.tolist(), "mm", affine.tolist(), size, size, first, others)
+
+
+def _as_if_ras(geometry: Geometry) -> np.ndarray:
+    """
+    The affine for a label map. It is the image's, except in a mirrored view.
+
+    NVIDIA's training reorients label maps to RAS, but not latents. So a mirrored map must claim to be RAS already.
+    """
+    affine = np.array(geometry.affine)
+    return affine @ inv_ornt_aff(io_orientation(affine), geometry.extent)
+
+
+def _exported_geometry(scan: Scan, geometry: Geometry) -> Geometry:
+    """A mirrored view that comes back with the map from `write_label` takes that map's grid, so that both line up."""
+    affine, size = _as_if_ras(geometry).tolist(), geometry.padded_size
+    if affine == geometry.affine or Path(str(scan.fields.get("label"))).name != _label_name(scan.path):
+        return geometry
+    return replace(geometry, affine=affine, extent=size, original_affine=affine, original_size=size, unit="mm")
+
+
+def _label_name(embedding: Path) -> str:
+    return embedding.name[: -len(SUFFIX)] + LABEL_SUFFIX
 
 
 def _sidecar_of(path: Path) -> Path:

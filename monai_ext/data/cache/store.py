@@ -5,7 +5,10 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import threading
+import uuid
 from contextlib import suppress
+from dataclasses import replace as with_fields
 from pathlib import Path
 
 import torch
@@ -14,14 +17,16 @@ from monai_ext.data.cache.entry import Entry, Settings, scale_factor_of
 from monai_ext.data.cache.format import dump_entry, dump_settings, load_entry, load_header, load_settings
 from monai_ext.data.errors import CacheError, DamageError, ScanError
 from monai_ext.data.io.files import split_suffix
-from monai_ext.utils.files import create_atomically, leftovers, write_atomically
+from monai_ext.utils.files import PARTIAL, create_atomically, leftovers, write_atomically
 
-__all__ = ["LatentCache", "WritableCache", "survey"]
+__all__ = ["LatentCache", "WritableCache", "read_headers", "stored_settings"]
 
 SETTINGS_FILE = "cache.json"
 
 _ENTRIES = "entries"
 _SUFFIX = ".safetensors"
+# Spares the threads of one process from all emptying a cache at once. Processes need no lock: see `_discard`.
+_REPLACING = threading.Lock()
 
 
 class LatentCache:
@@ -33,7 +38,7 @@ class LatentCache:
         folder: what `monai-ext encode` was given as its cache.
 
     Attributes:
-        settings: ``weights`` (their identity), ``preprocessing`` and ``precision``.
+        settings: ``weights`` (their identity), ``preprocessing``, ``precision`` and ``window``.
     """
 
     def __init__(self, folder: str | os.PathLike) -> None:
@@ -53,7 +58,7 @@ class LatentCache:
 
     def entries(self) -> dict[Path, Entry]:
         """Every entry by its file, in the order of their sources. Only headers are read; a damaged one raises."""
-        entries, damaged = survey(self)
+        entries, damaged = read_headers(self)
         if damaged:
             raise next(iter(damaged.values()))
         return entries
@@ -84,11 +89,18 @@ class LatentCache:
 
 
 class WritableCache(LatentCache):
-    """A cache being filled. Any number of processes may write at once, and none takes a lock."""
+    """
+    A cache being filled. Any number of processes may write at once, and none locks the others out.
+
+    Attributes:
+        replaces: the settings of the latents that the first `write` will discard, if it will.
+    """
+
+    replaces: Settings | None = None
 
     @classmethod
     def claim(cls, folder: str | os.PathLike, settings: Settings, replace: bool = False) -> WritableCache:
-        """Open or make a cache for these settings. One with others is refused, or emptied if `replace` is set."""
+        """Open or make a cache for these settings. One with others is refused, unless `replace` is set."""
         folder = Path(folder).expanduser().absolute()
         file = folder / SETTINGS_FILE
         try:
@@ -97,18 +109,19 @@ class WritableCache(LatentCache):
             if isinstance(error, DamageError) and not (folder / _ENTRIES).is_dir():
                 raise CacheError(f"{file} isn't that of a latent cache. Use another folder, or delete it.") from None
             write = write_atomically if isinstance(error, DamageError) else create_atomically
-            write(file, dump_settings(_settings_of_entries(folder) or settings))
+            write(file, dump_settings(stored_settings(folder) or settings))
             present = load_settings(file)
-        if present != settings:
-            if not replace:
-                raise CacheError(
-                    f"The cache {folder} was made with {'; '.join(present.differences(settings))}. "
-                    "Use another folder, or --replace to discard its latents."
-                )
-            for entry_file in _entry_files(folder):
-                entry_file.unlink(missing_ok=True)
-            write_atomically(file, dump_settings(settings))
-        return cls(folder)
+        if present != settings == with_fields(present, precision=settings.precision) and not _entry_files(folder):
+            # This is what a first run leaves behind when it overflows in float16.
+            write_atomically(file, dump_settings(present := settings))
+        if present != settings and not replace:
+            raise CacheError(
+                f"The cache {folder} was made with {'; '.join(present.differences(settings))}. "
+                "Use another folder, or --replace to discard its latents."
+            )
+        cache = cls(folder)
+        cache.settings, cache.replaces = settings, present if present != settings else None
+        return cache
 
     def file_of(self, source: Path, flip: str = "") -> Path:
         """Where a view of a scan goes. A path has only this one place, so no scan can be listed twice."""
@@ -117,9 +130,9 @@ class WritableCache(LatentCache):
         return self.folder / _ENTRIES / f"{name}-{key}{'.' if flip else ''}{flip}{_SUFFIX}"
 
     def views(self) -> dict[Path, dict[str, Path]]:
-        """The files that are present, by `file_of` their source and then by flip. None is read."""
+        """The files that aren't about to be discarded, by `file_of` their source and then by flip. None is read."""
         views: dict[Path, dict[str, Path]] = {}
-        for file in self.files():
+        for file in () if self.replaces else self.files():
             key, _, flip = file.stem.partition(".")
             if set(flip) <= set("xyz"):
                 views.setdefault(file.with_name(key + _SUFFIX), {})[flip] = file
@@ -132,16 +145,32 @@ class WritableCache(LatentCache):
                 f"{entry.scan.path} has NaN or infinite values in its latent, so it isn't stored. "
                 "Check the weights, and use --precision float32."
             )
-        if load_settings(self.folder / SETTINGS_FILE) != self.settings:
-            raise CacheError(f"Another process has replaced the cache {self.folder} with one of other settings.")
+        with _REPLACING:
+            present = load_settings(self.folder / SETTINGS_FILE)
+            if present == self.replaces:
+                for file in self.files():
+                    self._discard(file)
+                write_atomically(self.folder / SETTINGS_FILE, dump_settings(self.settings))
+            elif present != self.settings:
+                raise CacheError(f"Another process has replaced the cache {self.folder} with one of other settings.")
         write_atomically(self.file_of(entry.scan.path, entry.flip), dump_entry(entry, self.settings, mu, sigma))
 
     def leftovers(self) -> list[Path]:
         """The unfinished files of writers that were killed."""
         return leftovers(self.folder) + leftovers(self.folder / _ENTRIES)
 
+    def _discard(self, file: Path) -> None:
+        """Remove an old entry. Another rank may just have put a new one in its place, so look before deleting."""
+        aside = file.with_name(f"{PARTIAL}{uuid.uuid4().hex}")
+        with suppress(FileNotFoundError):
+            os.replace(file, aside)
+            with suppress(CacheError):
+                self.header(aside)
+                os.replace(aside, file)
+            aside.unlink()
 
-def survey(cache: LatentCache) -> tuple[dict[Path, Entry], dict[Path, DamageError]]:
+
+def read_headers(cache: LatentCache) -> tuple[dict[Path, Entry], dict[Path, DamageError]]:
     """As `LatentCache.entries`, but the files whose header is damaged are set apart, each with its error."""
     entries, damaged = {}, {}
     for file in cache.files():
@@ -152,14 +181,18 @@ def survey(cache: LatentCache) -> tuple[dict[Path, Entry], dict[Path, DamageErro
     return dict(sorted(entries.items(), key=lambda pair: (str(pair[1].scan.path), pair[1].flip))), damaged
 
 
-def _entry_files(folder: Path) -> list[Path]:
-    entries = folder / _ENTRIES
-    names = os.listdir(entries) if entries.is_dir() else []
-    return [entries / name for name in sorted(names) if name.endswith(_SUFFIX) and not name.startswith(".")]
-
-
-def _settings_of_entries(folder: Path) -> Settings | None:
+def stored_settings(folder: str | os.PathLike) -> Settings | None:
+    """The settings of the cache in a folder, from its entries if ``cache.json`` is lost. None if there is no cache."""
+    folder = Path(folder).expanduser()
+    with suppress(FileNotFoundError, DamageError):
+        return load_settings(folder / SETTINGS_FILE)
     for file in _entry_files(folder):
         with suppress(DamageError):
             return load_header(file)[1]
     return None
+
+
+def _entry_files(folder: Path) -> list[Path]:
+    entries = folder / _ENTRIES
+    names = os.listdir(entries) if entries.is_dir() else []
+    return [entries / name for name in sorted(names) if name.endswith(_SUFFIX) and not name.startswith(".")]

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from monai_ext.data import CacheError, LatentCache, LatentDataset
-from monai_ext.workflows import FailedInputsError, decode, export_cache, import_cache
+from monai_ext.data import CacheError, LatentCache, LatentDataset, LoadAlignedLabeld
+from monai_ext.workflows import FailedInputsError, decode, export_cache, import_cache, prune_cache
 from tests.encoding import cached, encode, saved_autoencoder, weights
 from tests.scans import AFFINE, voxels, write_json, write_scan
 
@@ -74,3 +74,62 @@ def test_bad_latents_fail_alone(tmp_path):
     for reason, cause in zip(failure.value.report.failed.values(), ["JSON", "NaN", "[X, Y, Z, 4]"], strict=True):
         assert cause in reason
     assert [item["id"] for item in cached(tmp_path)] == ["good_emb.nii.gz"]
+
+
+@pytest.mark.parametrize("image", ["a_emb.nii.gz", "a.nii.gz"])
+def test_import_keeps_the_fields_of_either_kind_of_datalist(image, tmp_path):
+    write_scan(tmp_path / "emb/a_emb.nii.gz", LATENT)
+    write_json(tmp_path / "emb/a_emb.nii.gz.json", {"fold": 9, "top_region_index": [1, 0, 0, 0]})
+    labels = voxels((32, 16, 24)) % 5
+    write_scan(tmp_path / "emb/a_seg.nii.gz", labels)
+    entry = {"image": image, "label": "a_seg.nii.gz", "fold": 2, "spacing": [3, 3, 4], "modality": "ct"}
+    datalist = write_json(tmp_path / "list.json", {"validation": [entry]})
+    with pytest.raises(ValueError, match="--dataset-dir"):
+        import_cache(datalist, weights(tmp_path), tmp_path / "cache")
+    import_cache([datalist, tmp_path / "emb"], weights(tmp_path), tmp_path / "cache", dataset_dir=tmp_path / "emb")
+    assert not prune_cache(tmp_path / "cache")
+
+    (item,) = LatentDataset(tmp_path / "cache", scale=False, section="validation", transform=LoadAlignedLabeld())
+    assert (item["fold"], item["spacing"].tolist(), item["top_region_index"]) == (2, [3, 3, 4], [1, 0, 0, 0])
+    np.testing.assert_array_equal(item["image"], LATENT.transpose(3, 0, 1, 2))
+    np.testing.assert_array_equal(item["label"][0], labels)
+
+
+@pytest.mark.parametrize("shape", [(20, 17, 9), (32, 32, 32)])
+def test_the_controlnet_datalist_lines_up_as_nvidia_reads_it_and_comes_back(shape, tmp_path, caplog):
+    labels, las = voxels(shape, seed=1) % 7, np.diag([-1, 1, 1, 1]) @ AFFINE
+    for name in "abc":
+        write_scan(tmp_path / f"scans/{name}.nii", voxels(shape), las)
+    write_scan(tmp_path / "scans/seg.nii", labels, las)
+    entries = [{"image": "a.nii", "label": "seg.nii", "age": 3}, {"image": "b.nii", "label": "gone.nii"}, "c.nii"]
+    encode(write_json(tmp_path / "scans/list.json", entries), tmp_path, flips=["x"])
+    export_cache(tmp_path / "cache", tmp_path / "emb")
+    assert "2 entries aren't listed for ControlNet training" in caplog.text
+
+    listed = json.loads((tmp_path / "emb/datalist_controlnet.json").read_text())["training"]
+    shared = {"dim": [32] * 3, "spacing": [1.5, 1, 2.5], "modality": "ct", "fold": 1, "age": 3}
+    assert listed == [{"image": f"{n}_emb.nii.gz", "label": f"{n}_label.nii.gz", **shared} for n in ("a", "a_flip-x")]
+    expected = [np.pad(view, [(0, 32 - length) for length in shape]) for view in (labels[::-1], labels)]
+    for entry, view in zip(listed, expected, strict=True):
+        label = nib.as_closest_canonical(nib.load(tmp_path / "emb" / entry["label"]))
+        assert label.get_data_dtype() == np.uint8
+        np.testing.assert_array_equal(label.get_fdata(), view)
+
+    import_cache(tmp_path / "emb/datalist_controlnet.json", weights(tmp_path), tmp_path / "back")
+    back = LatentDataset(tmp_path / "back", scale=False, transform=LoadAlignedLabeld())
+    for item, before, view in zip(back, cached(tmp_path)[:2], expected, strict=True):
+        np.testing.assert_array_equal(item["image"], before["image"])
+        np.testing.assert_array_equal(item["label"][0], view)
+    assert len(import_cache(tmp_path / "emb/datalist_emb.json", weights(tmp_path), tmp_path / "all").done) == 6
+
+
+@pytest.mark.parametrize("sidecar", ["{}", "{"])
+def test_a_changed_file_that_fails_to_import_is_not_served(sidecar, tmp_path):
+    for name in "ab":
+        write_scan(tmp_path / f"emb/{name}_emb.nii.gz", LATENT)
+    import_cache(tmp_path / "emb", weights(tmp_path), tmp_path / "cache", modality="ct")
+    write_scan(tmp_path / "emb/b_emb.nii.gz", LATENT * np.nan)
+    (tmp_path / "emb/b_emb.nii.gz.json").write_text(sidecar)
+    with pytest.raises(FailedInputsError):
+        import_cache(tmp_path / "emb", weights(tmp_path), tmp_path / "cache", modality="ct")
+    assert [item["id"] for item in cached(tmp_path)] == ["a_emb.nii.gz"]

@@ -65,3 +65,47 @@ def test_a_cache_far_from_its_sources_is_pruned_only_by_force(mount_point, tmp_p
     assert len(cached(tmp_path)) == 1
     prune_cache(tmp_path / "cache", force=True)
     assert len(LatentCache(tmp_path / "cache")) == 0
+
+
+@pytest.mark.parametrize("how", ["missing", "empty", "behind links"])
+def test_scans_on_an_unmounted_disk_keep_their_entries(how, tmp_path, caplog):
+    far, near = write_scans(tmp_path / "disk", 2), write_scans(tmp_path / "here", 2)
+    if how == "behind links":
+        for index, scan in enumerate(far):
+            far[index] = tmp_path / f"here/link_{index}.nii.gz"
+            far[index].symlink_to(scan)
+    encode([*far, *near], tmp_path)
+    shutil.rmtree(tmp_path / "disk")
+    if how == "empty":
+        (tmp_path / "disk").mkdir()
+    near[1].unlink()
+    assert list(prune_cache(tmp_path / "cache").values()) == [f"{near[1]} is gone"]
+    assert f"Keeping 2 entries of scans whose folder is empty or missing, such as {tmp_path / 'disk'}." in caplog.text
+    prune_cache(tmp_path / "cache", force=True)
+    assert [item["source"] for item in cached(tmp_path)] == [str(near[0])]
+
+
+@pytest.mark.parametrize("together", [True, False])
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_a_scan_stays_while_one_of_its_datalists_has_it(together, order, tmp_path):
+    shared, other = (scan.name for scan in write_scans(tmp_path, 2))
+    lists = {"a": write_json(tmp_path / "a.json", [shared, other]), "b": write_json(tmp_path / "b.json", [shared])}
+    given = [lists[name] for name in order]
+    for inputs in [given] if together else given:
+        encode(inputs, tmp_path)
+    encode(write_json(lists["a"], [other]), tmp_path)
+    assert not prune_cache(tmp_path / "cache", force=True)
+    lists["b"].write_text("[")
+    assert not prune_cache(tmp_path / "cache", force=True)
+    write_json(lists["b"], [other])
+    assert len(prune_cache(tmp_path / "cache")) == 1
+    assert [item["id"] for item in cached(tmp_path)] == [other]
+
+
+def test_a_scan_that_left_its_datalist_but_is_named_again_stays_with_its_fields(tmp_path):
+    first, second = write_scans(tmp_path, 2)
+    encode(write_json(tmp_path / "list.json", [{"image": first.name, "age": 3}, second.name]), tmp_path)
+    write_json(tmp_path / "list.json", [second.name])
+    assert encode(first, tmp_path) == encode(first, tmp_path) == ["unchanged"]
+    assert not prune_cache(tmp_path / "cache")
+    assert cached(tmp_path)[0]["age"] == 3

@@ -1,0 +1,57 @@
+"""Whether the datalists that a cache's scans came from still list them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+from monai_ext.data.cache.nvidia import embedding_path
+from monai_ext.data.io.discovery import find_scans
+from monai_ext.data.scan import Scan
+
+__all__ = ["Datalists", "Listing", "listings_of"]
+
+#: A datalist, and the folder that its relative paths start from.
+Listing = tuple[Path, Path]
+
+
+def listings_of(scan: Scan) -> list[Listing]:
+    """All the datalists that a scan is known to be in."""
+    first = [(scan.datalist, scan.dataset_dir or scan.datalist.parent)] if scan.datalist else []
+    return [*first, *scan.other_datalists]
+
+
+class Datalists:
+    """Answers from the datalists as they are now. Each is read once, when it is first asked about."""
+
+    def __init__(self) -> None:
+        self._real_folder = cache(os.path.realpath)
+        self._read = cache(self._places_in)
+
+    def lists(self, listing: Listing, scan: Scan) -> bool | None:
+        """Whether a datalist has a scan, or None if the datalist can't be read."""
+        places = self._read(*listing)
+        return None if places is None else self._place(scan.path) in places
+
+    def have_dropped(self, scan: Scan, others: Iterable[Listing] = ()) -> bool:
+        """Whether a scan was taken out of one of its datalists, and is in none of the rest and none of `others`."""
+        own = listings_of(scan)
+        answers = [self.lists(listing, scan) for listing in own]
+        # A datalist that is there but can't be read may well list it.
+        doubtful = (answer is None and os.path.lexists(file) for answer, (file, _) in zip(answers, own, strict=True))
+        if False not in answers or True in answers or any(doubtful):
+            return False
+        return not any(self.lists(listing, scan) for listing in others)
+
+    def _place(self, path: Path) -> str:
+        return os.path.join(self._real_folder(path.parent), path.name)
+
+    def _places_in(self, datalist: Path, dataset_dir: Path) -> set[str] | None:
+        try:
+            paths = [scan.path for scan in find_scans(datalist, dataset_dir=dataset_dir)]
+        except (ValueError, OSError):
+            return None
+        # For `cache import`, a datalist may name the scan in place of its latent's file.
+        return {self._place(each) for path in paths for each in (path, embedding_path(path))}

@@ -1,0 +1,171 @@
+"""Bringing the entries of one scan up to date."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from monai_ext.data.cache.datalists import Datalists, listings_of
+from monai_ext.data.cache.entry import Entry, Moments
+from monai_ext.data.cache.store import WritableCache
+from monai_ext.data.errors import DamageError, ScanError, naming
+from monai_ext.data.io.files import Content, parts_of, stat_of
+from monai_ext.data.misread import READER_VERSION, was_misread
+from monai_ext.data.modality import is_ct
+from monai_ext.data.scan import Scan, common_root
+from monai_ext.data.transforms.geometry import Geometry
+
+__all__ = ["EntryUpdate"]
+
+
+class EntryUpdate:
+    """
+    Compares a scan with its entries, and stores the ones that have to be made again.
+
+    Making one finds the entries whose source has changed. `compare` finds the rest of what is missing, and `store`
+    writes it. If anything fails in between, `discard_stale` must be called, as `discarding_on_failure` does.
+
+    Args:
+        cache: where the entries are.
+        scan: as it is listed now.
+        flips: the views that it should have.
+
+    Attributes:
+        missing: the views that have to be encoded, each with the reason.
+        updated: what `compare` corrected in the others.
+    """
+
+    def __init__(self, cache: WritableCache, scan: Scan, flips: Iterable[str]) -> None:
+        self.cache, self.scan = cache, scan
+        self.missing: dict[str, str] = {}
+        self.updated: set[str] = set()
+        self._stale: list[Path] = []
+        self._valid = self._read_entries(flips)
+        self._before = next(iter(self._valid.values()), None)
+        with self.discarding_on_failure(), naming(scan.path):
+            self.content = self._read_content()
+        for flip, entry in list(self._valid.items()):
+            if entry.content.sha256 != self.content.sha256:
+                same_number = len(entry.scan.paths) == len(scan.paths)
+                self._mark_stale(flip, "its content changed" if same_number else "its contrasts changed")
+
+    def compare(self, scan: Scan, datalists: Datalists) -> None:
+        """Hold the remaining entries against the scan's description. Valid ones get its new path and fields at once."""
+        scan = replace(scan, modality=scan.checked_modality())
+        self.scan = _merged(scan, self._before.scan, datalists) if self._before else scan
+        geometries = [entry.geometry for entry in self._valid.values()]
+        misread = bool(geometries) and was_misread(scan.path, min(geometries, key=lambda g: g.reader_version))
+        for flip, entry in list(self._valid.items()):
+            if misread:
+                self._mark_stale(flip, "an earlier release misread it")
+            elif [*map(is_ct, entry.scan.checked_modalities())] != [*map(is_ct, scan.checked_modalities())]:
+                self._mark_stale(flip, f"its modality changed from {entry.scan.modality} to {scan.modality}")
+            elif (entry.scan, entry.content) != (self.scan, self.content):
+                self._rewrite_header(flip)
+
+    def check_untouched(self) -> None:
+        """After reading the scan: raise unless what was read is the content that its entries will record."""
+        if stat_of(self.scan.paths)[1] != self.content.stamp:
+            for flip in list(self._valid):
+                self._mark_stale(flip, "its content changed")
+            raise ScanError(f"{self.scan.path} changed while it was being read. Run the command again.")
+
+    def store(self, views: Mapping[str, tuple[Geometry, torch.Tensor, torch.Tensor]], frozen: bool = False) -> None:
+        """Write the geometry, μ and σ of the missing views."""
+        # The first is replaced in one step and the others go beforehand, so old and new never stand side by side.
+        for file in self._stale[1:]:
+            file.unlink(missing_ok=True)
+        for flip in sorted(views, key=lambda flip: self._file(flip) not in self._stale[:1]):
+            geometry, mu, sigma = views[flip]
+            entry = Entry(self.scan, self.content, flip, geometry, list(mu.shape), Moments.of(mu, sigma), frozen)
+            self.cache.write(entry, mu, sigma)
+            self._stale.clear()
+
+    def discard_stale(self) -> None:
+        """The scan couldn't be encoded again. Latents of what it no longer holds must not be trained on."""
+        for file in self._stale:
+            file.unlink(missing_ok=True)
+
+    @contextmanager
+    def discarding_on_failure(self) -> Iterator[None]:
+        """Call `discard_stale` if the body raises."""
+        try:
+            yield
+        except Exception:
+            self.discard_stale()
+            raise
+
+    def _file(self, flip: str) -> Path:
+        return self.cache.file_of(self.scan.path, flip)
+
+    def _read_entries(self, flips: Iterable[str]) -> dict[str, Entry]:
+        entries = {}
+        for flip in sorted(flips):
+            try:
+                entries[flip] = self.cache.read(self._file(flip))[0]
+            except FileNotFoundError:
+                self.missing[flip] = "new"
+            except DamageError:
+                self.missing[flip] = "new" if self.cache.replaces else "its entry was damaged"
+        return entries
+
+    def _read_content(self) -> Content:
+        """A scan that is absent keeps its entries, since its disk may only be unmounted."""
+        paths, before = self.scan.paths, self._before
+        known = before.content if before and before.scan.paths == paths else None
+        try:
+            content = Content.of(paths, known)
+        except FileNotFoundError:
+            raise
+        except Exception:
+            # Its bytes can't be compared, so its sizes and times decide.
+            stamps = (stat_of(paths)[1], _stamp_of_format_1(paths[0]))
+            for flip in [flip for flip, entry in self._valid.items() if entry.content.stamp not in stamps]:
+                self._mark_stale(flip, "its files were written to")
+            raise
+        if content is not known and (empty := [path for path in paths if not parts_of(path)]):
+            raise ScanError(f"{empty[0]} is a folder without DICOM files.")
+        return content
+
+    def _mark_stale(self, flip: str, reason: str) -> None:
+        del self._valid[flip]
+        self.missing[flip] = reason
+        self._stale.append(self._file(flip))
+
+    def _rewrite_header(self, flip: str) -> None:
+        entry, mu, sigma = self.cache.read(self._file(flip))
+        if entry.content.sha256 == self.content.sha256:  # Or another writer has just stored something newer.
+            geometry = replace(entry.geometry, reader_version=READER_VERSION)
+            self.cache.write(replace(entry, scan=self.scan, content=self.content, geometry=geometry), mu, sigma)
+        names = {"path": "paths", "modality": "modality", "sections": "sections", "fields": "fields"}
+        self.updated |= {word for word, name in names.items() if getattr(entry.scan, name) != getattr(self.scan, name)}
+
+
+def _merged(scan: Scan, before: Scan, datalists: Datalists) -> Scan:
+    """
+    A scan as it is listed now, with what its entry knew besides.
+
+    Naming it again by itself or by its folder takes away neither its datalist's fields nor its root. It stays in each
+    earlier datalist that hasn't dropped it.
+    """
+    if before.path == scan.path:
+        scan = replace(scan, root=common_root([scan, before]))
+    now = listings_of(scan)
+    earlier = [each for each in listings_of(before) if each not in now and datalists.lists(each, scan) is not False]
+    if before.dataset_dir and not scan.datalist:
+        datalist = before.datalist if (before.datalist, before.dataset_dir) in earlier else None
+        scan = replace(
+            scan, sections=before.sections, fields=before.fields, datalist=datalist, dataset_dir=before.dataset_dir
+        )
+    return replace(scan, other_datalists=tuple(sorted({*now, *earlier} - {(scan.datalist, scan.dataset_dir)})))
+
+
+def _stamp_of_format_1(path: Path) -> str:
+    """The stamp that entries of format version 1 hold, which left the inodes out."""
+    times = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, parts_of(path))]
+    return hashlib.sha256(repr(times).encode()).hexdigest()[:16]

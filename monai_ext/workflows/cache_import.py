@@ -1,0 +1,106 @@
+"""Adding latents in NVIDIA's ``_emb.nii.gz`` layout to a cache."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from dataclasses import replace as with_fields
+from functools import partial
+
+import torch
+
+from monai_ext.data.cache import nvidia
+from monai_ext.data.cache.datalists import Datalists
+from monai_ext.data.cache.entry import Settings
+from monai_ext.data.cache.store import WritableCache
+from monai_ext.data.cache.update import EntryUpdate
+from monai_ext.data.errors import CacheError, ScanError
+from monai_ext.data.io.discovery import Inputs, find_scans
+from monai_ext.data.scan import Scan
+from monai_ext.data.transforms.preprocessing import Preprocessing
+from monai_ext.networks import AutoencoderKlMaisi
+from monai_ext.networks.weights.state_dicts import weights_id
+from monai_ext.utils.arguments import flag
+from monai_ext.workflows.encoding import open_for_writing
+from monai_ext.workflows.pipeline import Job, Reserve, run_jobs
+from monai_ext.workflows.report import Report
+
+__all__ = ["import_cache"]
+
+
+def import_cache(
+    inputs: Inputs,
+    weights: str | os.PathLike,
+    cache_dir: str | os.PathLike,
+    *,
+    modality: str | None = None,
+    replace: bool = False,
+    dataset_dir: str | os.PathLike | None = None,
+) -> Report:
+    """
+    Add ``_emb.nii.gz`` files to a cache. Each holds one sample, so its entry has σ = 0 and is marked as frozen.
+
+    Args:
+        inputs: such files, folders of them, and datalists. A datalist's entry may name ``a_emb.nii.gz`` or its scan
+            ``a.nii.gz``. Its fields are kept, and go before those of the file's sidecar,
+            except for the modality.
+        weights: the autoencoder that encoded them. NVIDIA's files don't say, so this is taken on trust.
+        cache_dir: the cache, which is made if need be.
+        modality: for every file for which neither a datalist's entry nor its sidecar names one.
+        replace: discard the cache's latents if they were made with other weights or settings, once a new one is ready.
+        dataset_dir: the folder that a datalist's relative paths start from; by default the datalist's own.
+
+    Raises:
+        FailedInputsError: some files couldn't be imported. All others are in the cache.
+    """
+    scans = _find_embeddings(inputs, modality, dataset_dir)
+    vae = AutoencoderKlMaisi.from_pretrained(weights)
+    settings = _settings(scans[0], weights_id(vae))
+    datalists = Datalists()
+    cache, _ = open_for_writing(cache_dir, settings, scans, flag("replace", replace), datalists)
+    read = partial(_read, cache, datalists, vae)
+    return run_jobs("Importing", {str(scan.path): partial(read, scan) for scan in scans})
+
+
+def _find_embeddings(inputs: Inputs, modality: str | None, dataset_dir: str | os.PathLike | None) -> list[Scan]:
+    """Each file once, with its datalist's fields if it has any."""
+    found = {}
+    for scan in sorted(find_scans(inputs, modality, dataset_dir), key=lambda scan: bool(scan.datalist)):
+        path = nvidia.embedding_path(scan.path)
+        if scan.datalist or path == scan.path:
+            found[path] = with_fields(scan, path=path, other_paths=())
+    if not found:
+        raise ValueError(f"There are no files named *{nvidia.SUFFIX} among the inputs.")
+    if not any(map(os.path.exists, found)) and (first := next(iter(found.values()))).datalist:
+        raise ValueError(
+            f"None of the latents that {first.datalist} stands for exists, such as {first.path}. Name the folder "
+            "that holds them with --dataset-dir."
+        )
+    return [found[path] for path in sorted(found, key=str)]
+
+
+def _settings(scan: Scan, weights: str) -> Settings:
+    """Those that our own export recorded, or else NVIDIA's."""
+    with suppress(ScanError):  # It is reported when its turn comes.
+        if origin := nvidia.origin_of(scan.path):
+            if origin.weights != weights:
+                raise CacheError(f"{scan.path} was made with the weights {origin.weights[:12]}, not {weights[:12]}.")
+            return origin
+    return Settings(weights, Preprocessing(grid="maisi").describe(), "float32")
+
+
+def _read(cache: WritableCache, datalists: Datalists, vae: AutoencoderKlMaisi, scan: Scan, _: Reserve) -> Job:
+    update = EntryUpdate(cache, scan, [""])
+    with update.discarding_on_failure():
+        if (origin := nvidia.origin_of(scan.path)) and origin != cache.settings:
+            raise ScanError(f"{scan.path} was made with {'; '.join(origin.differences(cache.settings))}.")
+        update.compare(nvidia.describe_embedding(scan), datalists)
+        contrasts = len(update.scan.checked_modalities()) if vae.config["in_channels"] == 1 else 1
+        latent, geometry = nvidia.read_embedding(update.scan, vae.latent_channels * contrasts, vae.downsampling)
+        update.check_untouched()
+
+    def finish(_: list) -> str:
+        update.store({"": (geometry, latent, torch.zeros_like(latent))}, frozen=True)
+        return "imported"
+
+    return Job([], finish, update.discard_stale)

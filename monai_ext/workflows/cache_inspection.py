@@ -1,0 +1,69 @@
+"""Describing a latent cache, and checking it for damage. Neither needs the sources, and neither writes."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from monai_ext.data.cache.entry import scale_factor_of
+from monai_ext.data.cache.store import SETTINGS_FILE, LatentCache, read_headers
+from monai_ext.data.errors import DamageError
+from monai_ext.workflows.pipeline import attempt, conclude
+from monai_ext.workflows.report import Report
+
+__all__ = ["describe_cache", "verify_cache"]
+
+
+def describe_cache(cache_dir: str | os.PathLike) -> str:
+    """What a cache holds and how it was made, as lines of text. Only headers are read."""
+    cache = LatentCache(cache_dir)
+    sound, damaged = read_headers(cache)
+    entries = list(sound.values())
+    rows = {
+        "cache": cache.folder,
+        "entries": f"{len(entries)}, of {len({entry.scan.path for entry in entries})} scans",
+        "damaged": damaged and f"{len(damaged)}; run `monai-ext cache verify`",
+        "size": f"{sum(file.stat().st_size for file in sound) / 1e6:,.1f} MB",
+        "weights": cache.settings.weights,
+        "precision": cache.settings.precision,
+        "window": cache.settings.window,
+        **{name.replace("_", " "): value for name, value in cache.settings.preprocessing.items()},
+        "scale factor": entries and f"{scale_factor_of(entry.moments for entry in entries):.6g}",
+        "sections": _tally(section for entry in entries for section in entry.scan.sections),
+        "modalities": _tally(str(entry.scan.modality) for entry in entries),
+        "shapes": _tally("×".join(map(str, entry.shape)) for entry in entries),
+        "fields": _tally(field for entry in entries for field in entry.scan.fields),
+        "flips": _tally(entry.flip for entry in entries if entry.flip),
+        "frozen samples": sum(entry.frozen for entry in entries),
+    }
+    return "\n".join(f"{name:<14} {value}" for name, value in rows.items() if value)
+
+
+def verify_cache(cache_dir: str | os.PathLike) -> Report:
+    """
+    Read every entry and hold it against its checksums. The sources aren't needed.
+
+    Raises:
+        FailedInputsError: some files are damaged.
+    """
+    report = Report()
+    try:
+        cache = LatentCache(cache_dir)
+    except DamageError:
+        with attempt(str(Path(cache_dir, SETTINGS_FILE)), report):
+            raise
+    else:
+        for file in tqdm(cache.files(), "Verifying", unit="entry"):
+            with attempt(str(file), report):
+                cache.read(file)
+                report.done[str(file)] = "sound"
+    return conclude(report, "Verifying")
+
+
+def _tally(values: Iterable[str], most: int = 8) -> str:
+    counts = Counter(values)
+    return ", ".join([f"{value} ({count})" for value, count in counts.most_common(most)] + ["…"] * (len(counts) > most))

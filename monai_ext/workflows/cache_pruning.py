@@ -1,0 +1,114 @@
+"""Removing the entries of a latent cache that are no longer valid."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable
+from functools import cache as memoise
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from monai_ext.data.cache.datalists import Datalists, Listing, listings_of
+from monai_ext.data.cache.entry import Entry
+from monai_ext.data.cache.store import WritableCache
+from monai_ext.data.errors import CacheError, DamageError, ScanError
+from monai_ext.data.io.files import Content, split_suffix
+from monai_ext.data.misread import was_misread
+from monai_ext.data.scan import Scan
+from monai_ext.utils.arguments import flag
+from monai_ext.utils.status import work_under_way
+
+__all__ = ["prune_cache"]
+
+logger = logging.getLogger(__name__)
+
+
+def prune_cache(cache_dir: str | os.PathLike, *, dry_run: bool = False, force: bool = False) -> dict[Path, str]:
+    """
+    Remove damaged and unfinished files, and the entries of scans that are gone, changed or in none of their datalists.
+
+    A scan whose own folder is empty or missing may only be on a disk that isn't mounted, so its entries are kept.
+
+    Args:
+        cache_dir: the cache.
+        dry_run: only say what would be removed.
+        force: remove those entries too, and go ahead even if all sources are gone.
+
+    Returns:
+        The reason for each file that was, or would be, removed.
+    """
+    dry_run, force = flag("dry_run", dry_run), flag("force", force)
+    cache = WritableCache(cache_dir)
+    reasons = dict.fromkeys(cache.leftovers(), "it is unfinished")
+    entries = {}
+    for file in tqdm(cache.files(), "Reading", unit="entry"):
+        try:
+            entries[file] = cache.read(file)[0]
+        except DamageError:
+            reasons[file] = "it is damaged"
+    sources = {entry.scan.path for entry in entries.values()}
+    if sources and not (force or dry_run or any(map(os.path.exists, sources))):
+        raise CacheError(
+            f"All sources of {cache.folder} are gone, such as {min(sources)}, so pruning would empty the "
+            "cache. If they moved, run `monai-ext encode` on their new place first. Otherwise use --force."
+        )
+    if not force:
+        entries = _without_unreachable(entries)
+
+    datalists, known = Datalists(), {listing for entry in entries.values() for listing in listings_of(entry.scan)}
+    for file, entry in tqdm(entries.items(), "Checking sources", unit="entry"):
+        try:
+            if reason := _why_invalid(entry, datalists, known):
+                reasons[file] = f"{entry.scan.path} {reason}"
+        except (OSError, ScanError) as error:
+            logger.warning("Keeping %s, because its source can't be checked: %s", file.name, error)
+
+    with work_under_way():
+        for file, reason in reasons.items():
+            logger.info("%s %s: %s.", "Would remove" if dry_run else "Removing", file.name, reason)
+            if not dry_run:
+                file.unlink(missing_ok=True)
+    logger.info("%s %d files.", "Would remove" if dry_run else "Removed", len(reasons))
+    return reasons
+
+
+def _without_unreachable(entries: dict[Path, Entry]) -> dict[Path, Entry]:
+    """Leave out the entries of scans whose own folder is empty or missing, and say so."""
+    is_empty = memoise(_is_empty_or_missing)
+    kept = {file: f for file, entry in entries.items() if (f := next(filter(is_empty, _folders(entry.scan)), None))}
+    if kept:
+        logger.warning(
+            "Keeping %d entries of scans whose folder is empty or missing, such as %s. If its disk isn't mounted, "
+            "mount it. If the scans are gone for good, use --force.",
+            len(kept),
+            min(kept.values()),
+        )
+    return {file: entry for file, entry in entries.items() if file not in kept}
+
+
+def _folders(scan: Scan) -> list[Path]:
+    """The folders that hold a scan's files, after following links. A DICOM series is a folder itself."""
+    targets = ((Path(os.path.realpath(path)), split_suffix(path.name)[1]) for path in scan.paths)
+    return [target.parent if suffix else target for target, suffix in targets]
+
+
+def _is_empty_or_missing(folder: Path) -> bool:
+    try:
+        return all(name.startswith(".") for name in os.listdir(folder))
+    except OSError:
+        return True
+
+
+def _why_invalid(entry: Entry, datalists: Datalists, known: Iterable[Listing]) -> str | None:
+    scan = entry.scan
+    try:
+        if Content.of(scan.paths, entry.content).sha256 != entry.content.sha256:
+            return "has changed"
+    except (FileNotFoundError, NotADirectoryError):
+        return "is gone"
+    # All the cache's datalists are asked, because an entry of format version 1 recorded only one of its own.
+    if datalists.have_dropped(scan, known):
+        return f"is no longer in {' or '.join(str(file) for file, _ in listings_of(scan))}"
+    return "was misread by an earlier release" if was_misread(scan.path, entry.geometry) else None
