@@ -221,7 +221,7 @@ def _describe_bare_file(state: StateDict, denoiser: Definition, source: object) 
     channels = [widths[first]]
     while (key := f"controlnet_cond_embedding.blocks.{2 * len(channels) - 1}.weight") in widths:
         channels.append(widths[key])
-    definition, switches = define_controlnet(denoiser, 1), read_switches(state)
+    definition, switches = define_controlnet(denoiser, 1), read_switches(state, denoiser)
     return {
         **definition,
         "conditioning_embedding_num_channels": channels,

@@ -105,8 +105,14 @@ def check_definition(definition: Mapping[str, Any], state: StateDict, source: ob
     check_fit(lambda **arguments: build_network(arguments, torch.device("meta")), definition, state, source)
 
 
-def read_switches(state: StateDict) -> dict[str, Any]:
-    """The arguments in which NVIDIA's denoisers differ from one another, as their weights tell them."""
+def read_switches(state: StateDict, expected: Mapping[str, Any]) -> dict[str, Any]:
+    """
+    The arguments in which NVIDIA's networks differ from one another, as their weights tell them.
+
+    Args:
+        state: the weights of a denoiser or a ControlNet.
+        expected: the definition that they were thought to have. It decides only what the weights leave open.
+    """
     shapes = {plain_key(key): value.shape for key, value in state.items()}
     switches = {
         "resblock_updown": any(".downsampler.norm1." in key for key in shapes),
@@ -117,16 +123,13 @@ def read_switches(state: StateDict) -> dict[str, Any]:
         "include_top_region_index_input": "top_region_index_layer.0.weight" in shapes,
         "include_bottom_region_index_input": "bottom_region_index_layer.0.weight" in shapes,
     }
-    # MONAI 1.4 stored `out_proj` in the same way. NVIDIA's architecture for DDPM dates from then, and doesn't apply it.
+    # MONAI 1.4 stored `out_proj` in the same way. NVIDIA's architecture for DDPM dates from then and doesn't apply it,
+    # unless the user describes that very architecture with the projection.
     is_maisi = shapes.get("middle_block.resnet_1.norm1.weight") == (MAISI_DENOISER.keywords["num_channels"][-1],)
-    if is_maisi and is_for_ddpm(switches) and not switches["resblock_updown"]:
+    is_wanted = expected.get("include_fc") and not expected.get("resblock_updown")
+    if is_maisi and not (switches["resblock_updown"] or switches["num_class_embeds"] or is_wanted):
         switches["include_fc"] = False
     return switches
-
-
-def is_for_ddpm(switches: Mapping[str, Any]) -> bool:
-    """Of NVIDIA's denoisers, only the one for DDPM knows body regions and no modality."""
-    return switches["include_top_region_index_input"] and not switches["num_class_embeds"]
 
 
 def without_unused_projections(state: StateDict, definition: Mapping[str, Any], source: object) -> StateDict:

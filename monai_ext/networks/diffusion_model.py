@@ -26,7 +26,6 @@ from monai_ext.networks.denoiser import (
     class_of,
     define,
     define_scheduler,
-    is_for_ddpm,
     read_switches,
     without_unused_projections,
 )
@@ -292,15 +291,18 @@ def _same_scheduler(given: Definition, own: Definition) -> bool:
 def _describe_bare_file(content: Mapping[str, Any], denoiser: Any, scheduler: Any, source: object) -> dict[str, Any]:
     if content.get("scale_factor") is None:
         raise ValueError(f"{source} has no scale_factor beside its unet_state_dict, so it is not a diffusion model.")
-    switches = read_switches(unwrap(content, source))
+    expected = define("denoiser", denoiser)
+    switches = read_switches(unwrap(content, source), expected)
     if scheduler is None:
-        scheduler = "ddpm" if is_for_ddpm(switches) else "rflow"
+        # Of NVIDIA's models, only the one for DDPM knows body regions and no modality.
+        is_ddpm = switches["include_top_region_index_input"] and not switches["num_class_embeds"]
+        scheduler = "ddpm" if is_ddpm else "rflow"
         logger.info("%s doesn't name its scheduler. Taking %s; set `scheduler` if that is wrong.", source, scheduler)
     schedule = define_scheduler(scheduler)
     if "num_train_timesteps" in content:
         schedule.setdefault("num_train_timesteps", int(content["num_train_timesteps"]))
     return {
-        "denoiser": {**define("denoiser", denoiser), **switches},
+        "denoiser": {**expected, **switches},
         "scheduler": schedule,
         "scale_factor": float(content["scale_factor"]),
     }

@@ -28,6 +28,7 @@ class Mask:
         source: its file, or a description for messages.
         labels: the label map as it came, as uint8 `[X, Y, Z]`.
         affine: where those voxels are, in mm.
+        unit: the unit of length in the file's header.
         ras_affine: the grid on which the scan is drawn. Its axes run right, forward and up.
         ras_size: the size of that grid, without padding.
     """
@@ -35,6 +36,7 @@ class Mask:
     source: str
     labels: np.ndarray
     affine: np.ndarray
+    unit: str
     ras_affine: np.ndarray
     ras_size: list[int]
 
@@ -44,10 +46,10 @@ class Mask:
         if isinstance(mask, str | os.PathLike):
             path = Path(mask).expanduser().absolute()
             volume = open_volume(path)
-            source, affine = str(path), in_millimetres(volume.affine, volume.unit)
+            source, affine, unit = str(path), in_millimetres(volume.affine, volume.unit), volume.unit
             values = torch.from_numpy(np.ascontiguousarray(volume.read()))
         elif isinstance(mask, MetaTensor) and mask.ndim >= 3 and mask.shape[:-3].numel() == 1:
-            source, affine = "The mask", mask.affine.reshape(4, 4).cpu().numpy()
+            source, affine, unit = "The mask", mask.affine.reshape(4, 4).cpu().numpy(), "mm"
             values = mask.as_tensor().detach().reshape(mask.shape[-3:]).float().cpu()
         else:
             raise ValueError(
@@ -68,7 +70,7 @@ class Mask:
             size = np.ceil(size / zoom - 1e-3).clip(1)
         ras_size = [int(length) for length in size]
         check_size(Path(source), tuple(ras_size), MAX_VOXELS, "would be resampled to")
-        return cls(source, values.to(torch.uint8).numpy(), affine, ras_affine, ras_size)
+        return cls(source, values.to(torch.uint8).numpy(), affine, unit, ras_affine, ras_size)
 
     @property
     def spacing(self) -> list[float]:

@@ -17,6 +17,7 @@ from monai.data import MetaTensor
 from PIL import Image
 
 from monai_ext.data.io.nifti import write_nifti
+from monai_ext.data.io.volume import MILLIMETRES
 from monai_ext.data.modality import parse_modalities
 from monai_ext.data.transforms.regrid import regrid
 from monai_ext.utils.files import PARTIAL, write_atomically
@@ -38,14 +39,17 @@ def write_sample(folder: Path, name: str, scan: MetaTensor, mask: Mask | None, r
     with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder) as temporary:
         new = {ending: Path(temporary, name + ending) for ending in _ENDINGS}
         old = {ending: folder / (name + ending) for ending in _ENDINGS}
-        voxels = scan.as_tensor().numpy()
-        write_nifti(new[SCAN], voxels[0] if len(voxels) == 1 else np.moveaxis(voxels, 0, -1), scan.affine.numpy())
+        # In the mask's own unit, because some viewers ignore units.
+        voxels, unit = scan.as_tensor().numpy(), mask.unit if mask else "mm"
+        affine = np.diag([1 / MILLIMETRES[unit]] * 3 + [1]) @ scan.affine.numpy()
+        write_nifti(new[SCAN], voxels[0] if len(voxels) == 1 else np.moveaxis(voxels, 0, -1), affine, unit)
         if mask:
-            write_nifti(new[_MASK], mask.labels, mask.affine)
+            write_nifti(new[_MASK], mask.labels, affine, unit)
         write_atomically(new[_RECORD], (json.dumps(record, indent=2) + "\n").encode())
         save_picture(_picture(scan, mask, record), new[_PICTURE])
 
-        if old[SCAN].exists() and not all(_same(old[ending], new[ending]) for ending in (SCAN, _MASK)):
+        volumes = [(old[ending], new[ending]) for ending in (SCAN, _MASK)]
+        if any(earlier.exists() for earlier, _ in volumes) and not all(itertools.starmap(_same, volumes)):
             _set_aside(folder, name)
         for ending in _ENDINGS:
             if new[ending].exists():
@@ -61,11 +65,12 @@ def _same(first: Path, second: Path) -> bool:
 
 
 def _set_aside(folder: Path, name: str) -> None:
+    """Rename a sample's files. If that was interrupted, the rest of them join those that were renamed."""
+    endings = [ending for ending in _ENDINGS if (folder / (name + ending)).exists()]
     names = (f"{name}_earlier{number}" for number in itertools.count(1))
-    free = next(each for each in names if not (folder / (each + SCAN)).exists())
-    for ending in _ENDINGS:
-        if (file := folder / (name + ending)).exists():
-            file.replace(folder / (free + ending))
+    free = next(each for each in names if not any((folder / (each + ending)).exists() for ending in (*endings, SCAN)))
+    for ending in endings:
+        (folder / (name + ending)).replace(folder / (free + ending))
     logger.info("The earlier %s is different, and is now %s.", name + SCAN, free + SCAN)
 
 

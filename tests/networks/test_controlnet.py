@@ -6,7 +6,7 @@ import torch
 from monai.apps.generation.maisi.networks.controlnet_maisi import ControlNetMaisi
 
 from monai_ext.networks.controlnet import ControlNetModel, bit_planes, define_controlnet
-from monai_ext.networks.denoiser import MAISI_DENOISER, define
+from monai_ext.networks.denoiser import MAISI_DENOISER, define, read_switches
 from tests.diffusion import CPU, DENOISER, LEVELS, diffusion_model, randomised
 
 ITEMS = [{"modality": "ct", "spacing": [1, 1, 2]}, {"modality": "mri_t1", "spacing": [1, 2, 3]}]
@@ -99,6 +99,16 @@ def test_a_controlnet_knows_its_partner(caplog, tmp_path):
     model.autoencoder_id = "b"
     with pytest.raises(ValueError, match="belongs to the autoencoder a"):
         controlnet.check_partner(model, 4)
+
+
+@pytest.mark.parametrize(
+    ("width", "changes", "applied"),
+    [(512, {}, False), (512, {"resblock_updown": False}, True), (64, {}, True)],
+)
+def test_nvidias_architecture_for_ddpm_stores_a_projection_that_it_doesnt_apply(width, changes, applied):
+    state = dict.fromkeys(["middle_block.resnet_1.norm1.weight", "middle_block.attention.attn.out_proj.bias"])
+    state = {key: torch.ones(width) for key in state}
+    assert read_switches(state, {**MAISI_DENOISER.keywords, **changes})["include_fc"] == applied
 
 
 def test_other_models_are_no_controlnets(tmp_path):

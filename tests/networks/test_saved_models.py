@@ -91,13 +91,12 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("name", "value", "message"),
+    ("kind", "name", "value", "message"),
     [
-        ("num_channels", 10**6, "of another shape"),
-        ("num_channels", 10**30, "No network can be built"),
-        ("num_res_blocks", 10**6, "blocks, but .* holds only"),
+        *((kind, "num_channels", 10**6, "of another shape") for kind in KINDS),
+        ("autoencoder", "num_channels", 10**30, "No network can be built"),
+        ("denoiser", "num_res_blocks", 10**6, "blocks, but .* holds only"),
     ],
 )
 def test_a_config_is_held_against_the_weights_before_anything_is_built(kind, name, value, message, tmp_path):

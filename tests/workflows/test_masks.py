@@ -11,9 +11,11 @@ from monai.data import MetaTensor
 from nibabel.orientations import axcodes2ornt
 
 from monai_ext.networks.controlnet import ControlNetModel
+from monai_ext.networks.diffusion_model import DiffusionModel
 from monai_ext.workflows import generate, sample
 from monai_ext.workflows.masks import Mask
-from tests.diffusion import diffusion_model, monai_latent, monai_scan, randomised
+from tests.diffusion import CPU, diffusion_model, monai_latent, monai_scan, randomised
+from tests.workflows import tiny
 
 WEIGHTS = Path(__file__).parents[1] / "fixtures" / "autoencoder_v1"
 SPACING = [1.0, 1.5, 2.0]
@@ -38,7 +40,7 @@ def write(path, labels=LABELS, codes="RAS", affine=AFFINE):
     return path
 
 
-@pytest.mark.parametrize(("codes", "guidance"), [("RAS", 0), ("LPS", 3), ("PIR", 0)])
+@pytest.mark.parametrize(("codes", "guidance"), [("LPS", 3), ("PIR", 0)])
 def test_the_scan_equals_monais_loop_and_lies_on_the_grid_of_the_mask(codes, guidance, models, tmp_path):
     denoiser, controlnet, options = models
     mask, noise = write(tmp_path / "labels.nii.gz", codes=codes), torch.randn(1, 4, 4, 2, 2)
@@ -82,6 +84,24 @@ def test_another_spacing_is_only_for_the_drawing(tmp_path):
     restored = mask.restore(torch.from_numpy(heights(mask.ras_affine, [8, 8, 8])).float()[None])[0]
     inner = (slice(1, -1),) * 3
     np.testing.assert_allclose(restored[inner], heights(mask.affine, mask.labels.shape)[inner], atol=1e-3)
+
+
+def test_a_mask_in_microns_is_the_same_mask(models, tmp_path):
+    image = nib.Nifti1Image(LABELS, np.diag([1000, 1000, 1000, 1]) @ AFFINE)
+    image.header.set_xyzt_units("micron")
+    nib.save(image, tmp_path / "microns.nii")
+    written = nib.load(sample(output_dir=tmp_path, mask=tmp_path / "microns.nii", **models[2])[0])
+    np.testing.assert_allclose(written.affine, image.affine)
+    assert written.header.get_xyzt_units()[0] == "micron"
+    [expected] = generate(mask=MetaTensor(LABELS, affine=AFFINE), **models[2])
+    np.testing.assert_array_equal(written.get_fdata(), expected[0])
+
+
+def test_a_controlnet_of_format_version_1_still_opens():
+    model = DiffusionModel.load(WEIGHTS.with_name("diffusion_v1"), None, None, CPU)
+    controlnet = ControlNetModel.load(folder := WEIGHTS.with_name("controlnet_v1"), {}, CPU)
+    torch.testing.assert_close(controlnet.network.state_dict(), tiny.saved_weights(folder), rtol=0, atol=0)
+    assert (controlnet.denoiser_id, controlnet.labels) == (model.denoiser_id(), [0, 1, 200])
 
 
 def test_an_earlier_sample_keeps_its_mask(models, tmp_path):

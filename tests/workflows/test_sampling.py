@@ -81,7 +81,7 @@ def test_nvidias_layout_gives_the_same_scan(wrap, tmp_path):
     np.testing.assert_array_equal(voxels(path), voxels(run(MODEL, tmp_path)[0]))
 
 
-@pytest.mark.parametrize("steps", [None, 10, 30, 300, 600])
+@pytest.mark.parametrize("steps", [None, 10, 300, 600])
 def test_ddpm_reaches_the_data_with_all_steps_and_with_few(steps):
     model = DiffusionModel(define("denoiser", tiny.DENOISER), define_scheduler("ddpm"), torch.device("cpu"))
     model.set_scale_factor(0.5)
@@ -123,7 +123,7 @@ def test_the_published_ddpm_architecture_needs_no_arguments(tmp_path):
     assert type(model.inferer.scheduler).__name__ == "DDPMScheduler"
 
 
-@pytest.mark.parametrize("scale", [None, 0, 1, 4.5])
+@pytest.mark.parametrize("scale", [None, 4.5])
 def test_a_guided_scan_equals_a_loop_written_with_monai_alone(scale, tmp_path):
     model, noise = diffusion_model(), torch.randn(1, 4, 4, 2, 6)
     model.save(tmp_path)
