@@ -16,11 +16,13 @@ def blocks(page):
     return re.findall(r"```(\w+)\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["quickstart.md", "migration.md", "large-volumes.md", "cache.md", "cli.md"])
+@pytest.mark.parametrize(
+    "page", ["quickstart.md", "migration.md", "large-volumes.md", "cache.md", "cli.md", "inputs.md"]
+)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     weights(tmp_path).rename("maisi-v1")
-    ((_, datalist),) = blocks("inputs.md")
+    datalist = dict(reversed(blocks("inputs.md")))["json"]
     Path("datalist.json").write_text(datalist)
     for seed, name in enumerate(["scans/a.nii.gz", *re.findall(r'"([\w/]+\.nii\.gz)"', datalist)]):
         write_scan(tmp_path / name, seed=seed)

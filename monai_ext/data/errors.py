@@ -39,6 +39,7 @@ def too_few_voxels(path: Path, shape: Sequence[int]) -> ScanError:
 @contextmanager
 def naming(path: Path, *also: type[Exception]) -> Iterator[None]:
     """Turn what the system and the libraries raise about a file, and `also`, into a `ScanError` that names it."""
+    kinds: tuple[type[Exception], ...] = (OSError, ValueError, RuntimeError, HeaderDataError, zlib.error, *also)
     try:
         yield
     except ScanError:
@@ -48,7 +49,7 @@ def naming(path: Path, *also: type[Exception]) -> Iterator[None]:
         raise ScanError(f"{path} {missing}.") from error
     except EOFError as error:
         raise ScanError(f"{path} is truncated. Copy or download it again.") from error
-    except (OSError, ValueError, RuntimeError, HeaderDataError, zlib.error, *also) as error:
+    except kinds as error:
         # ITK puts the place in its own source first, and the cause last.
         cause = (str(error).strip() or repr(error)).splitlines()[-1]
         if getattr(error, "errno", None):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +49,7 @@ def _values_differ(folder: Path) -> bool:
         return True
     first = images[0]
     with naming(first.path), read_with_itk(first.path, "GDCMImageIO") as before:
+        now: Iterator[np.ndarray]
         if len(images) == 1:
             now = (plane for slab in open_volume(folder, max_voxels=2**63).slabs() for plane in slab.T)
         else:

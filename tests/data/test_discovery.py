@@ -100,7 +100,7 @@ SPELLINGS = {
     "backslash.json": json.dumps([".\\sub\\José 1.nii "]).encode(),
     "mac.json": json.dumps([unicodedata.normalize("NFD", NAME)]).encode(),
     "channels.json": json.dumps({"train": [{"image": [NAME]}], "validation": []}).encode(),
-    "lines.txt": f'# scans\r\n\r\n"{NAME}"\r\n'.encode("utf-8-sig"),
+    "lines.txt": f'# id, image\r\n\r\n"{NAME}"\r\n'.encode("utf-8-sig"),
     "json.txt": json.dumps([NAME], indent=1).encode(),
 }
 

@@ -4,7 +4,8 @@ import torch
 from monai import transforms as mt
 from monai.data import CacheDataset, DataLoader, decollate_batch
 
-from monai_ext.data import LoadScan, LoadScand, Preprocessing, ScanError
+from monai_ext.data import LoadAlignedLabeld, LoadScan, LoadScand, Preprocessing, ScanError
+from monai_ext.data.io.discovery import find_scans
 from tests.scans import ct_image, voxels, write_scan
 
 PIR = np.array([[0, 0, 1.5, -20], [-1.0, 0, 0, 35], [0, -2.5, 0, 8], [0, 0, 0, 1]])
@@ -72,3 +73,13 @@ def test_misuse_is_named(tmp_path):
         load.inverse(image.as_tensor())
     with pytest.raises(ValueError, match=r"\[1, 32, 32, 32\], can be restored, not \[1, 8, 32, 32\]"):
         load.inverse(image[:, :8])
+
+
+def test_a_label_map_that_is_already_on_the_encoded_grid_is_taken_as_it_is(tmp_path):
+    _, geometry = Preprocessing()(find_scans(write_scan(tmp_path / "a.nii", affine=PIR), "ct")[0])
+    labels = voxels((32, 32, 32)) % 5
+    write_scan(tmp_path / "label.nii", labels, np.array(geometry.affine))
+    names = ("affine", "extent", "padded_size", "original_size", "original_affine")
+    item = {name: torch.tensor(getattr(geometry, name)) for name in names}
+    loaded = LoadAlignedLabeld()(item | {"label": "label.nii", "dataset_dir": tmp_path})
+    np.testing.assert_array_equal(loaded["label"], labels[None])

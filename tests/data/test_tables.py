@@ -53,9 +53,11 @@ def test_a_cell_can_list_contrasts(tmp_path):
     assert (scan.names(), scan.checked_modalities()) == (["a", "b"], ["mri_t1", "mri_t2"])
 
 
-def test_an_ambiguous_number_stays_text_with_a_warning(tmp_path, caplog):
-    assert read(tmp_path, "image;dose\na.nii;1,250\n")[0].fields == {"dose": "1,250"}
-    assert "comma in 1,250" in caplog.text
+@pytest.mark.parametrize("cells", [["1,250", "12"], ["70,5", "1.066"], ["about 70", "80"]])
+def test_a_column_with_an_unclear_number_stays_text_with_a_warning(cells, tmp_path, caplog):
+    scans = read(tmp_path, "image;dose\na.nii;{}\nb.nii;{}\n".format(*cells))
+    assert [scan.fields["dose"] for scan in scans] == cells
+    assert f'"dose" stays text, because {cells[0]!r}' in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import TypeGuard
 
 import numpy as np
 
@@ -61,7 +62,7 @@ def series_in(folder: Path) -> list[DicomImage]:
     return images
 
 
-def _is_given(numbers: np.ndarray | None) -> bool:
+def _is_given(numbers: np.ndarray | None) -> TypeGuard[np.ndarray]:
     """Anonymisers and converters leave zeros where they have no value."""
     return numbers is not None and bool(numbers.reshape(2, -1).any(axis=1).all())
 

@@ -172,11 +172,11 @@ def _syntax(dataset: Any) -> Any:
 def _frame(own: Any, shared: Any, dataset: Any, is_alone: bool) -> Frame:
     groups = [own, shared]
     # Several frames can share anything but a position.
-    placed_by = (groups, dataset) if is_alone else ([own], None)
+    placing, top_level = (groups, dataset) if is_alone else ([own], None)
     slope = _numbers(groups, dataset, "PixelValueTransformationSequence", "RescaleSlope", 1)
     intercept = _numbers(groups, dataset, "PixelValueTransformationSequence", "RescaleIntercept", 1)
     return Frame(
-        position=_numbers(*placed_by, "PlanePositionSequence", "ImagePositionPatient", 3),
+        position=_numbers(placing, top_level, "PlanePositionSequence", "ImagePositionPatient", 3),
         orientation=_numbers(groups, dataset, "PlaneOrientationSequence", "ImageOrientationPatient", 6),
         spacing=_numbers(groups, dataset, "PixelMeasuresSequence", "PixelSpacing", 2),
         slope=float(slope[0]) if slope is not None and slope[0] else 1.0,

@@ -28,8 +28,9 @@ _Row = tuple[int, list[str]]
 
 
 def has_header(text: str) -> bool:
-    """Whether some line of a text names the column ``image``."""
-    return bool(re.search(r'(^|[\t;,]) *"?image"? *([\t;,]|\r?$)', text, re.IGNORECASE | re.MULTILINE))
+    """Whether some line of a text, other than a comment, names the column ``image`` beside others."""
+    lines = (re.split(f"[{_SEPARATORS}]", line) for line in text.lower().splitlines() if not line.startswith("#"))
+    return any(len(cells) > 1 and "image" in (cell.strip(' "') for cell in cells) for cells in lines)
 
 
 def read_table(text: str, path: Path) -> list[dict[str, Any]]:
@@ -105,16 +106,16 @@ def _convert_column(entries: list[dict[str, Any]], name: str, path: Path) -> Non
     values: dict[str, Any]
     if all(cell.lower() in ("true", "false") for cell in cells):
         values = {cell: cell.lower() == "true" for cell in cells}
-    elif not all(map(_NUMBER.fullmatch, cells)):
-        return
-    elif (commas := [cell for cell in cells if "," in cell]) and all(map(_MAYBE_THOUSANDS.fullmatch, commas)):
-        logger.warning(
-            '%s: the column "%s" stays text, because the comma in %s may mark decimals or thousands. Write its '
-            "numbers with a decimal point and no other marks.",
-            path,
-            name,
-            commas[0],
-        )
+    elif odd := _unreadable_numbers(cells):
+        # A few numbers among names, or identifiers with leading zeros, are meant as text.
+        if sum(map(bool, map(_NUMBER.fullmatch, cells))) >= len(cells) / 2 and not odd[0].isdecimal():
+            logger.warning(
+                '%s: the column "%s" stays text, because %r is no number, or an ambiguous one. If the column should '
+                "hold numbers, write them with a decimal point and no other marks.",
+                path,
+                name,
+                odd[0],
+            )
         return
     else:
         kind = int if all(cell.lstrip("+-").isdigit() for cell in cells) else float
@@ -124,3 +125,11 @@ def _convert_column(entries: list[dict[str, Any]], name: str, path: Path) -> Non
             entry[name] = values[entry[name]]
         else:
             entry.pop(name, None)
+
+
+def _unreadable_numbers(cells: list[str]) -> list[str]:
+    """The cells that are no numbers, or else those in which a comma might separate thousands rather than decimals."""
+    if words := [cell for cell in cells if not _NUMBER.fullmatch(cell)]:
+        return words
+    commas = [cell for cell in cells if "," in cell]
+    return commas if any("." in cell for cell in cells) or all(map(_MAYBE_THOUSANDS.fullmatch, commas)) else []

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +63,7 @@ class Preprocessing:
             raise ValueError("grid='maisi' sets the spacing by resizing, so it can't be combined with a spacing.")
         if not isinstance(max_voxels, int | float) or not 1 <= max_voxels < math.inf:
             raise ValueError(f"max_voxels must be a positive, finite number, but it is {max_voxels!r}.")
-        if isinstance(pad_to, bool) or not isinstance(pad_to, Integral) or pad_to < 1:
+        if isinstance(pad_to, bool) or not isinstance(pad_to, int | np.integer) or pad_to < 1:
             raise ValueError(f"pad_to must be a positive whole number, but it is {pad_to!r}.")
         self.spacing = None if spacing is None else _parse_spacing(spacing)
         self.grid = grid
@@ -80,7 +79,8 @@ class Preprocessing:
         volumes = self._open(scan)
         affine, extent = self._place(volumes[0])
         size = self._padded(extent)
-        check_size(scan.path, tuple(size), self.max_voxels // len(modalities), verb="would be preprocessed to")
+        shape = (*size, len(modalities)) if len(modalities) > 1 else tuple(size)
+        check_size(scan.path, shape, self.max_voxels, verb="would be preprocessed to")
         for volume in volumes:
             volume.check()
 
@@ -150,8 +150,10 @@ class Preprocessing:
             contrast, name = source[..., index], f"{path} (channel {index})" if len(image) > 1 else path
             ranges.append(list(scale_intensity(contrast, modality, name, self.intensity_range)))
             if resample:
-                uneven = volume.slice_positions
-                gather(regrid_slabs(contrast, source_affine, affine, image.shape[1:], False, uneven), image[index])
+                slabs = regrid_slabs(
+                    contrast, source_affine, affine, image.shape[1:], slice_positions=volume.slice_positions
+                )
+                gather(slabs, image[index])
         return ranges
 
     def _padded(self, extent: Sequence[int]) -> list[int]:
@@ -190,7 +192,8 @@ def flip_view(image: torch.Tensor, geometry: Geometry, flip: str) -> tuple[torch
     x, y, z = geometry.extent
     flipped = torch.zeros_like(image)
     # NumPy mirrors without a copy, which torch can't.
-    flipped.numpy()[:, :x, :y, :z] = np.flip(image.numpy()[:, :x, :y, :z], [1 + _AXES.index(axis) for axis in flip])
+    axes = tuple(1 + _AXES.index(axis) for axis in flip)
+    flipped.numpy()[:, :x, :y, :z] = np.flip(image.numpy()[:, :x, :y, :z], axes)
     orientation = np.array([(index, -1 if axis in flip else 1) for index, axis in enumerate(_AXES)])
     return flipped, replace(geometry, affine=(geometry.affine @ inv_ornt_aff(orientation, geometry.extent)).tolist())
 
