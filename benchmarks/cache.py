@@ -1,28 +1,30 @@
-"""The latent cache. The autoencoder is a tiny one, so that what the cache itself costs has nowhere to hide."""
+"""The latent cache, and reading and writing scans. The autoencoder is tiny or free, so that it hides no other cost."""
 
 from __future__ import annotations
 
-import shutil
+import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from monai.transforms import LoadImage
+from torch.nn.functional import interpolate
 
 from benchmarks.harness import Row, Work, measure, measure_here, measure_in_turns
 from monai_ext.data import LatentCache, LatentDataset, Preprocessing
 from monai_ext.data.cache.store import WritableCache
 from monai_ext.data.io.nifti import write_nifti
 from monai_ext.networks import AutoencoderKlMaisi
-from monai_ext.workflows import Runtime, encode, export_cache
+from monai_ext.workflows import Runtime, encode, export_cache, pipeline, reconstruct
 
 
 def run(device: str) -> Iterator[Row]:
-    for part in (_overlap, _memory, _second_encode, _reading):
+    for part in (_threads, _whole_command, _memory, _second_encode, _reading):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             torch.manual_seed(0)
@@ -43,24 +45,51 @@ def _encode(folder: Path, scans: list[Path], device: str, cache: str = "cache", 
     encode(scans, folder / "weights", folder / cache, modality="ct", preprocessing=preprocessing, runtime=runtime)
 
 
-def _overlap(folder: Path, device: str) -> Iterator[Row]:
+class _FreeRuntime(Runtime):
+    """Its network only picks and repeats voxels, so that reading, copying and writing are all that is measured."""
+
+    def load(self, weights: str | os.PathLike) -> AutoencoderKlMaisi:
+        def encode(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            mu = x[..., ::4, ::4, ::4].repeat(1, 4, 1, 1, 1)
+            return mu, mu
+
+        vae: Any = super().load(weights)
+        vae.encode, vae.decode = encode, lambda z: interpolate(z[:, :1], scale_factor=4)
+        return vae
+
+
+def _threads(folder: Path, device: str) -> Iterator[Row]:
     scans = _scans(folder, 8, (256, 256, 128))
-    setups = (partial(_in_calls, folder, scans, device, calls) for calls in (1, len(scans)))
-    ours, peer = measure_in_turns(*setups, rounds=3)
-    yield Row("encode 8 scans, beside one call for each", "time", ours.seconds, peer.seconds, "s", at_most=0.8)
+    for command in ("encode", "reconstruct"):
+        setups = (partial(_with_free_network, command, folder, scans, device, None, threads) for threads in (None, 1))
+        ours, peer = measure_in_turns(*setups, rounds=3)
+        work = f"{command} 8 scans with a free network, on {pipeline.io_threads()} threads beside one"
+        yield Row(work, "time", ours.seconds, peer.seconds, "s", at_most=0.8 if command == "encode" else None)
 
 
-def _in_calls(folder: Path, scans: list[Path], device: str, calls: int) -> Work:
-    """A call with one scan has nothing to overlap. The network leaves a core free, as it does on a GPU."""
-    torch.set_num_threads(1)
-    _encode(folder, scans[:1], device, f"warm_{calls}", spacing=4)
+def _whole_command(folder: Path, device: str) -> Iterator[Row]:
+    """The free network takes no memory but its output, which counts against `max_memory` and is left out here."""
+    scans = _scans(folder, 2, (512, 512, 300))
+    peak = measure(_with_free_network, "reconstruct", folder, scans, "cpu", "64GB").peak
+    output, two_copies = 4 * 512 * 512 * 320, 2 * 4 * 512 * 512 * 300
+    work = "reconstruct 512×512×300 CTs, beyond the network's budget, beside two float32 copies of one"
+    yield Row(work, "peak", (peak - output) / 1e6, two_copies / 1e6, "MB", at_most=1)
 
-    def work() -> None:
-        for call in range(calls):
-            _encode(folder, scans[call::calls], device, spacing=4)
-        shutil.rmtree(folder / "cache")
 
-    return work
+def _with_free_network(
+    command: str, folder: Path, scans: list[Path], device: str, max_memory: str | None, threads: int | None = None
+) -> Work:
+    if threads:
+        pipeline.io_threads = lambda: threads
+    runtime = _FreeRuntime(max_memory=max_memory, device=device)
+
+    def work(scans: list[Path]) -> None:
+        with tempfile.TemporaryDirectory(dir=folder) as output:
+            job = encode if command == "encode" else reconstruct
+            job(scans, folder / "weights", output, modality="ct", runtime=runtime)
+
+    work(_scans(folder / "warm", 1, (32, 32, 32)))
+    return partial(work, scans)
 
 
 def _memory(folder: Path, device: str) -> Iterator[Row]:

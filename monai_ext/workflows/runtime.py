@@ -140,7 +140,12 @@ class Runtime:
         """The images of a batch of latents, as float32 on the CPU. Several contrasts are laid out as by `encode`."""
         if vae.config["in_channels"] > 1 or latent.ndim != 5 or latent.shape[1] <= vae.latent_channels:
             return self._infer(vae, "decode", latent)
-        return torch.cat([self._infer(vae, "decode", x) for x in latent.split(vae.latent_channels, dim=1)], dim=1)
+        parts = latent.split(vae.latent_channels, dim=1)
+        # Filled in place, because concatenating would hold all contrasts twice.
+        images = torch.empty(len(latent), len(parts), *(length * vae.downsampling for length in latent.shape[2:]))
+        for contrast, x in enumerate(parts):
+            images[:, contrast : contrast + 1] = self._infer(vae, "decode", x)
+        return images
 
     def least_memory(self, vae: AutoencoderKlMaisi, step: Step, size: Sequence[int]) -> int:
         """The smallest `max_memory` with which `encode` or `decode` accepts one input of this spatial size."""
