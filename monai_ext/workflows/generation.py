@@ -230,8 +230,8 @@ class Generation:
                 yield f"{model.published} has never seen {modality}. It is for {'MR' if is_ct(modality) else 'CT'}."
             if not (grids := DENOISERS[model.published].grids).contain(self.size, self.item["spacing"]):
                 yield (
-                    f"{model.published} knows {grids.text}, so {self.size} voxels of {self.item['spacing']} mm may "
-                    "give a poor scan."
+                    f"{self.size} voxels of {self.item['spacing']} mm may give a poor scan. "
+                    f"{model.published} knows {grids.text}."
                 )
         if self.guidance_scale and model.label_dropout == 0:
             yield "The model was trained without label dropout, so guidance will probably make its scans worse."

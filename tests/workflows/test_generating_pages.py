@@ -1,0 +1,51 @@
+"""The commands on the pages about generating and about NVIDIA's scripts run as they stand, on tiny models."""
+
+import json
+import re
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+
+from monai_ext.cli import main
+from monai_ext.networks.controlnet import ControlNetModel
+from monai_ext.networks.weights.folder import with_config
+from monai_ext.networks.weights.hub import DENOISERS
+from tests.diffusion import diffusion_model
+from tests.hub import hub_fixture  # noqa: F401
+from tests.workflows import tiny
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("page", "scans"), [("generating.md", 4), ("nvidia.md", 1)])
+def test_examples(page, scans, hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(DENOISERS["rflow-ct"].defaults, "size", [8, 8, 8])
+    vae, model = tiny.AUTOENCODER(), diffusion_model()
+    model.example = {"size": [8, 8, 8]}
+    controlnet = ControlNetModel.from_denoiser(model, 4)
+    vae.save_pretrained("run/autoencoder")
+    model.save(Path("run/diffusion"))
+    controlnet.save(Path("run/controlnet"))
+    for file, network, config in [
+        ("autoencoder_v1.pt", vae, vae.config),
+        ("diff_unet_3d_rflow-ct.pt", model.denoiser, model.config),
+        ("controlnet_3d_rflow-ct.pt", controlnet.network, controlnet.config),
+    ]:
+        hub("NV-Generate-CT", file, with_config(network.state_dict(), config))
+    labels = np.random.default_rng(0).choice([0, 1, 200], (8, 8, 8)).astype(np.int16)
+    nib.save(nib.Nifti1Image(labels, np.eye(4)), "labels.nii.gz")
+    nib.save(nib.Nifti1Image(labels * 5 - 500, np.eye(4)), "a.nii.gz")
+    entry = {"image": "a.nii.gz", "label": "labels.nii.gz", "modality": "ct"}
+    Path("datalist.json").write_text(json.dumps({"training": [entry]}))
+
+    for language, text in re.findall(r"```(\w+)\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL):
+        if language == "python":
+            exec(text, {})
+        for line in re.findall(r"^monai-ext (.*)", text, re.MULTILINE):
+            assert main(line.split()) == 0, line
+    # The published and the trained model are the same here, so the two commands with a mask give one scan.
+    assert len(list(Path("out").glob("*.json"))) == scans
