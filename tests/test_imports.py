@@ -13,7 +13,7 @@ MAY_IMPORT = {
     "parallel": {"ops", "utils"},
     "networks": {"execution", "parallel", "ops", "utils", "data"},
     "data": {"utils"},
-    "training": {"workflows", "networks", "data", "parallel", "utils"},
+    "training": {"networks", "data", "parallel", "utils"},
     "workflows": {"training", "networks", "data", "execution", "parallel", "ops", "utils"},
     "cli": {"workflows"},
     "__main__": {"cli"},

@@ -1,1 +1,21 @@
-"""The parts of the two trainings: one loop, and a recipe for each model."""
+"""MONAI engines that train the autoencoder, a diffusion model and a ControlNet, and the parts that they take."""
+
+from monai_ext.training.autoencoder import AutoencoderLosses, AutoencoderTrainer
+from monai_ext.training.batches import ResumableLoader
+from monai_ext.training.controlnet import ControlNetTrainer
+from monai_ext.training.diffusion import DiffusionTrainer
+from monai_ext.training.evaluator import LossEvaluator
+from monai_ext.training.patches import CentralPatches, RandomPatches
+from monai_ext.training.trainer import ResumableTrainer
+
+__all__ = [
+    "AutoencoderLosses",
+    "AutoencoderTrainer",
+    "CentralPatches",
+    "ControlNetTrainer",
+    "DiffusionTrainer",
+    "LossEvaluator",
+    "RandomPatches",
+    "ResumableLoader",
+    "ResumableTrainer",
+]

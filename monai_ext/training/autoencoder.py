@@ -1,8 +1,9 @@
-"""The autoencoder's losses."""
+"""The autoencoder's trainer and losses."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,15 @@ from PIL import Image
 from torch import nn
 from torch.func import functional_call
 from torch.nn.functional import l1_loss
+from torch.optim import Optimizer
 
 from monai_ext.networks import AutoencoderKlMaisi
-from monai_ext.training.recipe import Item, Recipe
-from monai_ext.utils.arguments import check_amount, integer
+from monai_ext.training.recipe import Item, Recipe, RuntimeLike
+from monai_ext.training.trainer import ResumableTrainer
+from monai_ext.utils.arguments import check_amount, flag, integer
 from monai_ext.utils.pictures import draw, image_planes, latent_planes
 
-__all__ = ["AutoencoderLosses"]
+__all__ = ["AutoencoderLosses", "AutoencoderTrainer"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,12 +32,12 @@ class AutoencoderLosses:
 
     Args:
         reconstruction: compares the reconstruction with the image.
-        kl_weight: of the divergence from a standard normal, which is summed over the latent.
-        perceptual_weight: of the perceptual loss.
+        kl_weight: the weight of the divergence from a standard normal, which is summed over the latent.
+        perceptual_weight: the weight of the perceptual loss.
         perceptual: builds that loss.
-        adversarial_weight: of the adversarial loss.
+        adversarial_weight: the weight of the adversarial loss.
         adversarial_start: the number of steps for which only the discriminator learns from it.
-        adversarial: called as MONAI's `PatchAdversarialLoss` is; least squares unless given.
+        adversarial: a loss that is called as MONAI's `PatchAdversarialLoss` is. By default it is least squares.
         discriminator: builds a network that returns its logits, or a list that ends in them.
     """
 
@@ -58,17 +61,65 @@ class AutoencoderLosses:
                 )
 
 
+class AutoencoderTrainer(ResumableTrainer):
+    """
+    Trains the autoencoder, and its discriminator if it has one, into `output_dir/autoencoder`.
+
+    The arguments that aren't listed are those of `ResumableTrainer`.
+
+    Args:
+        network: the autoencoder. It gets the runtime's device and group, and its `num_splits` and `dim_split` if set.
+        optimizer: the optimiser of `network`.
+        train_data_loader: gives dicts whose `image` is a patch, scaled as `Preprocessing` scales it.
+        losses: the terms of the loss. By default they are L1 and KL alone.
+        discriminator: the network that `losses.discriminator` builds, if the adversarial loss has a weight.
+        discriminator_optimizer: the optimiser of `discriminator`.
+        gradient_checkpointing: whether to recompute each block in the backward pass, to save memory.
+    """
+
+    def __init__(
+        self,
+        network: AutoencoderKlMaisi,
+        optimizer: Optimizer,
+        train_data_loader: Iterable,
+        output_dir: str | os.PathLike,
+        runtime: RuntimeLike,
+        *,
+        losses: AutoencoderLosses | None = None,
+        discriminator: nn.Module | None = None,
+        discriminator_optimizer: Optimizer | None = None,
+        gradient_checkpointing: bool = False,
+        **options: Any,
+    ) -> None:
+        losses = losses or AutoencoderLosses()
+        _share_out(check_autoencoder(network), runtime)
+        if flag("gradient_checkpointing", gradient_checkpointing):
+            network.enable_gradient_checkpointing()
+        optimizers = {AutoencoderRecipe.name: optimizer}
+        if losses.adversarial_weight:
+            if discriminator is None or discriminator_optimizer is None:
+                raise ValueError("The adversarial loss needs a discriminator and a discriminator_optimizer.")
+            optimizers["discriminator"] = discriminator_optimizer
+        recipe = AutoencoderRecipe(network, losses, discriminator if losses.adversarial_weight else None)
+        super().__init__(recipe, optimizers, train_data_loader, output_dir, runtime, **options)
+        self.network = network
+        if size := getattr(getattr(train_data_loader, "dataset", None), "patch_size", None):
+            recipe.check_patch_size(size)
+
+
 class AutoencoderRecipe(Recipe):
     """Trains the autoencoder and its discriminator on the same forward pass."""
 
     name = "autoencoder"
 
-    def __init__(self, autoencoder: AutoencoderKlMaisi, losses: AutoencoderLosses) -> None:
+    def __init__(
+        self, autoencoder: AutoencoderKlMaisi, losses: AutoencoderLosses, discriminator: nn.Module | None
+    ) -> None:
         super().__init__()
         self.autoencoder, self.losses = autoencoder, losses
         self.reconstruction = losses.reconstruction
         self.adversarial = losses.adversarial or PatchAdversarialLoss(criterion="least_squares")
-        self.discriminator = build("discriminator", losses.discriminator) if losses.adversarial_weight else None
+        self.discriminator = discriminator
         self.perceptual = _build_perceptual(losses.perceptual) if losses.perceptual_weight else None
 
     def trained(self) -> dict[str, nn.Module]:
@@ -82,15 +133,10 @@ class AutoencoderRecipe(Recipe):
     @torch.no_grad()
     def check_patch_size(self, size: Sequence[int]) -> None:
         """Raise unless every network can take patches of this size."""
-        factor, config = self.autoencoder.downsampling, self.autoencoder.config
-        if (config["in_channels"], config["out_channels"]) != (1, 1):
-            raise ValueError(
-                f"Scans have one channel, but the autoencoder has in_channels={config['in_channels']} "
-                f"and out_channels={config['out_channels']}."
-            )
+        factor = self.autoencoder.downsampling
         if any(length % factor for length in size):
             raise ValueError(f"patch_size is {list(size)}, but the autoencoder needs multiples of {factor}.")
-        patch = torch.zeros(1, 1, *size, device=self._device)
+        patch = torch.zeros(1, self.autoencoder.config["in_channels"], *size, device=self._device)
         for name, weight, network, inputs in (
             ("discriminator", "adversarial_weight", self.discriminator, [patch]),
             ("perceptual loss", "perceptual_weight", self.perceptual, [patch, patch]),
@@ -100,7 +146,8 @@ class AutoencoderRecipe(Recipe):
                     network.eval()(*inputs)
             except (RuntimeError, ValueError) as error:
                 raise ValueError(
-                    f"The {name} can't take a patch_size of {list(size)} ({error}). Enlarge it, or set {weight} to 0."
+                    f"The {name} can't take patches of {list(patch.shape[1:])} ({error}). Enlarge patch_size, give it "
+                    f"as many channels as the autoencoder, or set {weight} to 0."
                 ) from error
 
     def forward(self, batch: list[Item], step: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
@@ -141,7 +188,7 @@ class AutoencoderRecipe(Recipe):
             "latent": latent_planes(mu[0]),
             "reconstruction": image_planes(self.autoencoder.decode(mu)[0]),
         }
-        return draw(rows, image.shape[1:], item["spacing"])
+        return draw(rows, image.shape[1:], item.get("spacing", [1, 1, 1]))
 
     def export(self, folder: Path) -> None:
         self.autoencoder.save_pretrained(folder)
@@ -149,6 +196,34 @@ class AutoencoderRecipe(Recipe):
     @property
     def _device(self) -> torch.device:
         return next(self.autoencoder.parameters()).device
+
+
+def check_autoencoder(network: Any) -> AutoencoderKlMaisi:
+    """The network, unless it can't be trained to reconstruct its input."""
+    if not isinstance(network, AutoencoderKlMaisi):
+        raise ValueError(f"The autoencoder must be a monai_ext.networks.AutoencoderKlMaisi, but is a {type(network)}.")
+    if network.config["in_channels"] != network.config["out_channels"]:
+        raise ValueError(
+            f"The autoencoder has in_channels={network.config['in_channels']} and "
+            f"out_channels={network.config['out_channels']}, but to reconstruct scans they must be equal."
+        )
+    return network
+
+
+def conflict(name: str, own: Any, key: Any) -> ValueError:
+    """The error for a network that has another value than the runtime."""
+    return ValueError(f"The autoencoder has {name}={own}, which conflicts with the key {name}={key}. Set only one.")
+
+
+def _share_out(network: AutoencoderKlMaisi, runtime: RuntimeLike) -> None:
+    """Give the network the split that the runtime asks for. Where that asks for none, the network keeps its own."""
+    for name, unset, default in (("num_splits", 1, 1), ("dim_split", None, 0)):
+        if (key := getattr(runtime, name)) != unset:
+            if (own := getattr(network, name)) not in (key, default, unset):
+                raise conflict(name, own, key)
+            setattr(network, name, key)
+    if runtime.layout.group is not None:
+        network.spatial_group = runtime.layout.group
 
 
 def build(name: str, builder: Any) -> Any:

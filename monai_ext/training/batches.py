@@ -7,16 +7,25 @@ number of loader workers nor the way a step is divided between ranks and accumul
 
 from __future__ import annotations
 
+import signal
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from monai.data import decollate_batch, list_data_collate
+from monai.data.utils import set_rnd
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from monai_ext.data import ShapeBatchSampler
+from monai_ext.parallel import Layout
 from monai_ext.training.recipe import Item
+from monai_ext.utils.arguments import flag, integer
 
-__all__: list[str] = []
+__all__ = ["ResumableLoader"]
+
+Batch = tuple[list[Item], int]  # The examples, and a seed for their forward pass.
 
 
 def derive_seed(*numbers: int) -> int:
@@ -25,26 +34,126 @@ def derive_seed(*numbers: int) -> int:
     return int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1)[0])
 
 
-class Batches(Dataset):
-    """
-    An endless, numbered sequence of batches, each given with a seed for its forward pass.
+def as_items(example: Any, name: str) -> list[Item]:
+    """What a dataset gave, as a list of dicts with a plain `image` and a `source`, which is `name` if none is known."""
+    if isinstance(example, list | tuple):  # MONAI's crops give several patches of one scan.
+        return [item for each in example for item in as_items(each, name)]
+    item = dict(example) if isinstance(example, Mapping) else {"image": example}
+    if not isinstance(item.get("image"), torch.Tensor | np.ndarray):
+        raise ValueError(f"The dataset must give dicts whose `image` is a tensor, but {name} is {example!r:.200}.")
+    item.setdefault("source", str(getattr(item["image"], "meta", {}).get("filename_or_obj", name)))
+    item["image"] = torch.as_tensor(item["image"]).as_subclass(torch.Tensor).float()
+    return [item]
 
-    Every example comes up in every epoch. A batch holds examples of one shape, and is filled up with repeats.
+
+def read_example(dataset: Any, index: int, seed: int) -> list[Item]:
+    """One example, with the same random numbers whenever it is read with the same seed."""
+    _seed(dataset, seed)
+    return as_items(dataset[index], f"item {index}")
+
+
+class ResumableLoader(DataLoader):
+    """
+    A data loader with which a trainer resumes exactly, because it can start at any batch.
+
+    Every example comes up in every epoch. A batch holds examples of one shape, and is filled up with repeats. A trainer
+    shares the batches out among its replicas. Iterating over the loader yourself gives one epoch, collated as in MONAI.
 
     Args:
-        examples: a dataset with `shapes`, which draws its random numbers from torch's generator.
+        dataset: gives dicts with an `image`, or lists of them. If their sizes differ, it must list them in `shapes`.
+            Its random numbers must come from torch's generator or from MONAI's random transforms.
+        batch_size: the number of examples in a batch.
+        num_workers: the number of processes that load batches. With 0, the calling process loads them.
+        seed: decides the order of the examples and their random numbers.
+        shuffle: whether each epoch has an order of its own.
+        prefetch_factor: how many batches each worker loads ahead, as in PyTorch.
+        pin_memory: whether batches are put into page-locked memory, as in PyTorch.
     """
 
-    def __init__(self, examples: Any, batch_size: int, seed: int) -> None:
-        self.examples, self.batch_size, self.seed = examples, batch_size, seed
-        self._sampler = ShapeBatchSampler(examples, batch_size, seed=derive_seed(seed), num_replicas=1, rank=0)
-        self._order = list(self._sampler)
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 1,
+        num_workers: int = 0,
+        seed: int = 0,
+        shuffle: bool = True,
+        prefetch_factor: int | None = None,
+        pin_memory: bool = False,
+    ) -> None:
+        batch_size, num_workers = integer("batch_size", batch_size), integer("num_workers", num_workers, 0)
+        if len(dataset) == 0:
+            raise ValueError('The dataset is empty. In a datalist, the scans for training belong under "training".')
+        options = {"num_workers": num_workers, "prefetch_factor": prefetch_factor, "pin_memory": pin_memory}
+        super().__init__(dataset, batch_size, **options)  # type: ignore[arg-type]
+        self._options: dict[str, Any] = options
+        self._batches = _NumberedBatches(dataset, batch_size, integer("seed", seed, 0), flag("shuffle", shuffle))
+        self._epoch = 0
 
-    def __getitem__(self, number: int) -> tuple[list[Item], int]:
-        epoch, position = divmod(number, len(self._order))
+    def __len__(self) -> int:
+        return self._batches.per_epoch
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        start, self._epoch = self._epoch * len(self), self._epoch + 1
+        return (list_data_collate(items) for items, _ in self._load(range(start, start + len(self))))
+
+    def _load(self, numbers: Sequence[int]) -> Generator[Batch]:
+        loader: Any = iter(
+            DataLoader(
+                self._batches, None, sampler=numbers, collate_fn=tuple, worker_init_fn=_outlive_sigterm, **self._options
+            )
+        )
+        try:
+            yield from loader
+        finally:
+            # A traceback may keep the loader alive until Python exits, which then sends SIGTERM and waits for ever.
+            if self.num_workers:
+                loader._shutdown_workers()
+
+
+def load_batches(loader: Iterable, numbers: range, seed: int, layout: Layout) -> Generator[Batch]:
+    """The batches with these numbers. Any other loader than a `ResumableLoader` is read from its start."""
+    if isinstance(loader, ResumableLoader):
+        yield from loader._load(numbers)
+        return
+    remaining = iter(numbers)
+    for epoch in range(numbers.start // numbers.step, numbers.stop):
+        if isinstance(sampler := getattr(loader, "sampler", None), DistributedSampler):
+            sampler.set_epoch(epoch)
+        torch.default_generator.manual_seed(derive_seed(seed, epoch, layout.replica, 2))
+        for batch, number in zip(loader, remaining, strict=False):
+            # The ranks of a group must pass the same patch, whatever their own loaders give.
+            items = layout.from_leader(as_items(decollate_batch(batch), f"batch {number}"))
+            yield items, derive_seed(seed, number, 1)
+    raise ValueError("The data loader has run out of batches. It must give some each time that it is iterated over.")
+
+
+class _NumberedBatches(Dataset):
+    """An endless sequence of batches."""
+
+    def __init__(self, examples: Any, batch_size: int, seed: int, shuffle: bool) -> None:
+        self.examples, self.batch_size, self.seed = examples, batch_size, seed
+        shapes = examples if hasattr(examples, "shapes") else SimpleNamespace(shapes=[()] * len(examples))
+        self._sampler = ShapeBatchSampler(shapes, batch_size, shuffle, derive_seed(seed), num_replicas=1, rank=0)
+        self._order = list(self._sampler)
+        self.per_epoch = len(self._order)
+
+    def __getitem__(self, number: int) -> Batch:
+        epoch, position = divmod(number, self.per_epoch)
         if epoch != self._sampler.epoch:
             self._sampler.set_epoch(epoch)
             self._order = list(self._sampler)
         indices = np.resize(self._order[position], self.batch_size).tolist()
-        torch.default_generator.manual_seed(derive_seed(self.seed, number, 0))
-        return [self.examples[index] for index in indices], derive_seed(self.seed, number, 1)
+        _seed(self.examples, derive_seed(self.seed, number, 0))
+        items = [item for index in indices for item in as_items(self.examples[index], f"item {index}")]
+        return items, derive_seed(self.seed, number, 1)
+
+
+def _seed(dataset: Any, seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    # MONAI's transforms have generators of their own. Searching all of a large dataset for them would be slow.
+    set_rnd(getattr(dataset, "transform", None) if hasattr(dataset, "shapes") else dataset, seed)
+
+
+def _outlive_sigterm(worker: int) -> None:
+    """A cluster's scheduler signals all processes of a job, and the step that is under way still needs the workers."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)

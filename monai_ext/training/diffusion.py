@@ -1,23 +1,92 @@
-"""The diffusion model's loss."""
+"""The diffusion model's trainer and loss."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 from PIL import Image
+from torch.nn.functional import l1_loss
+from torch.optim import Optimizer
+from torch.utils.data import Subset
 
+from monai_ext.networks import enable_gradient_checkpointing
 from monai_ext.networks.diffusion_model import DiffusionModel
-from monai_ext.training.recipe import Item, Recipe
+from monai_ext.training.batches import read_example
+from monai_ext.training.recipe import Item, Recipe, RuntimeLike
+from monai_ext.training.trainer import ResumableTrainer
+from monai_ext.utils.arguments import flag, probability
 from monai_ext.utils.pictures import draw, image_planes, latent_planes
 
-__all__: list[str] = []
+__all__ = ["DiffusionTrainer"]
 
-_VALIDATION_TIMES = (0.125, 0.375, 0.625, 0.875)  # fixed, because the loss varies more with time than with training
-_PICTURE_STEPS = 10
+Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+PICTURE_STEPS = 10
+_VALIDATION_TIMES = (0.125, 0.375, 0.625, 0.875)  # Fixed, because the loss varies more with time than with training.
+
+
+class DiffusionTrainer(ResumableTrainer):
+    """
+    Trains a diffusion model on latents, into `output_dir/diffusion`. `network` is its denoiser.
+
+    The arguments that aren't listed are those of `ResumableTrainer`. A new run has an `lr_decay` of 2, as NVIDIA's.
+
+    Args:
+        model: the result of `monai_ext.workflows.build_diffusion_model`.
+        optimizer: the optimiser of `model.denoiser`.
+        train_data_loader: gives items as `LatentDataset(scale=False)` does. The model scales them.
+        loss: compares the prediction with its target.
+        label_dropout: the probability with which class labels are dropped, so that the model can be guided. By default
+            it is 0.1 in a new run, and a resumed run keeps the one that it had.
+        decode: turns a latent into an image, for the pictures.
+        scale_factor: the factor that the user fixed, if any. A run resumes only with the same.
+        gradient_checkpointing: whether to recompute each block in the backward pass, to save memory.
+    """
+
+    _defaults: Mapping[str, float] = {"lr_decay": 2.0, "label_dropout": 0.1}
+
+    def __init__(
+        self,
+        model: DiffusionModel,
+        optimizer: Optimizer,
+        train_data_loader: Iterable,
+        output_dir: str | os.PathLike,
+        runtime: RuntimeLike,
+        *,
+        loss: Loss = l1_loss,
+        label_dropout: float | None = None,
+        decode: Callable[[torch.Tensor], torch.Tensor] | None = None,
+        scale_factor: float | None = None,
+        gradient_checkpointing: bool = False,
+        **options: Any,
+    ) -> None:
+        if flag("gradient_checkpointing", gradient_checkpointing):
+            enable_gradient_checkpointing(model.denoiser)
+        self._recipe = recipe = DiffusionRecipe(model, loss, decode, scale_factor)
+        super().__init__(recipe, {recipe.name: optimizer}, train_data_loader, output_dir, runtime, **options)
+        self.model, self.network = model, model.denoiser
+        self._settings["label_dropout"] = None if label_dropout is None else probability("label_dropout", label_dropout)
+        training = getattr(train_data_loader, "dataset", [])
+        for dataset in (training, self.evaluator.dataset):
+            check_latents(model, dataset)
+        if len(training) and "padded_size" in (first := read_example(training, 0, 0)[0]):
+            model.example = {
+                "size": torch.as_tensor(first["padded_size"]).tolist(),
+                "modality": first["modality"],
+                **{field: torch.as_tensor(first[field]).tolist() for field in ("spacing", *model.vectors)},
+            }
+
+    def _settle(self, fallback: Mapping[str, Any]) -> None:
+        super()._settle(fallback)
+        self._recipe.label_dropout = self._settings["label_dropout"]
+        if self._recipe.label_dropout:
+            self.model.label_dropout = self._recipe.label_dropout
 
 
 class DiffusionRecipe(Recipe):
@@ -28,12 +97,13 @@ class DiffusionRecipe(Recipe):
     def __init__(
         self,
         model: DiffusionModel,
-        loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+        loss: Loss,
         decode: Callable[[torch.Tensor], torch.Tensor] | None,
         fixed_scale_factor: float | None,
     ) -> None:
         super().__init__()
         self.model, self.loss, self.decode, self.fixed_scale_factor = model, loss, decode, fixed_scale_factor
+        self.label_dropout = 0.0
 
     def trained(self) -> dict[str, torch.nn.Module]:
         return {self.name: self.model}
@@ -46,23 +116,49 @@ class DiffusionRecipe(Recipe):
         }
 
     def forward(self, batch: list[Item], step: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        loss = self.loss(*self.model(torch.stack([item["image"] for item in batch]), self.model.conditions(batch)))
+        latent = torch.stack([item["image"] for item in batch])
+        loss = self.loss(*self.model(latent, self.model.conditions(batch, self.label_dropout)))
         return loss, {"loss": loss}
 
     def validate(self, item: Item) -> float:
         latent, conditions = item["image"][None], self.model.conditions([item])
-        timesteps = (torch.tensor(_VALIDATION_TIMES) * self.model.inferer.scheduler.num_train_timesteps).long()
-        return fmean(self.loss(*self.model(latent, conditions, timestep[None])).item() for timestep in timesteps)
+        return fmean(self.loss(*self.model(latent, conditions, time)).item() for time in validation_times(self.model))
 
     def draw(self, item: Item) -> Image.Image:
-        sample = self.model.sample(item["image"].shape[1:], self.model.conditions([item]), _PICTURE_STEPS)
+        sample = self.model.sample(item["image"].shape[1:], self.model.conditions([item]), PICTURE_STEPS)
         rows = {
             f"latent of {Path(item['source']).name}": latent_planes(item["image"]),
             "sampled latent, with the same conditions": latent_planes(sample[0]),
         }
         if self.decode:
             rows["decoded sample"] = image_planes(self.decode(sample)[0])
-        return draw(rows, item["padded_size"], item["spacing"])
+        return draw(rows, item["image"].shape[1:], item.get("spacing", [1, 1, 1]))
 
     def export(self, folder: Path) -> None:
         self.model.save(folder)
+
+
+def validation_times(model: DiffusionModel) -> Sequence[torch.Tensor]:
+    """The timesteps at which a held-out latent is tried, each as a batch of one."""
+    return (torch.tensor(_VALIDATION_TIMES) * model.inferer.scheduler.num_train_timesteps).long().split(1)
+
+
+def check_latents(model: DiffusionModel, dataset: Any) -> None:
+    """Raise now, rather than at some step, unless the denoiser can take every latent, as far as the dataset tells."""
+    whole = dataset.dataset if isinstance(dataset, Subset) else dataset
+    if (factor := getattr(whole, "scale_factor", 1.0)) != 1:
+        if not math.isclose(factor, model.scale_factor.item(), rel_tol=1e-6):
+            raise ValueError(
+                f"The dataset scales its latents by {factor:g}, which conflicts with the model's scale_factor, "
+                f"{model.scale_factor.item():g}. Give the dataset scale=False: the model scales them."
+            )
+        whole.scale_factor = 1.0  # Otherwise the factor would be applied twice.
+    for shape in dict.fromkeys(getattr(dataset, "shapes", ())):
+        # The item itself has the last word, because the dataset's transform may crop or pad it.
+        if any(length % model.multiple for length in shape):
+            item = read_example(dataset, dataset.shapes.index(shape), 0)[0]
+            if any(length % model.multiple for length in item["image"].shape[1:]):
+                raise ValueError(
+                    f"The latent of {item['source']} has the size {list(item['image'].shape[1:])}, but the denoiser "
+                    f"needs multiples of {model.multiple}. Give it fewer levels, or encode with a larger `--pad-to`."
+                )

@@ -43,6 +43,20 @@ def quick_start_denoiser(denoiser: Any) -> None:
     denoiser.out[0].weight.mul_(15.0)  # the last convolution starts at 0, and grows by only the learning rate a step
 
 
+@torch.no_grad()
+def quick_start_controlnet(controlnet: Any) -> None:
+    """
+    Change the weights of a new `ControlNetMaisi` so that the label map reaches its blocks from the first step.
+
+    With MONAI's own, the map fades on its way through the embedding, whose last layer starts at 0. The ControlNet's
+    output layers stay at 0, so it still has no effect until it is trained.
+    """
+    for layer in controlnet.controlnet_cond_embedding.modules():
+        if isinstance(layer, nn.Conv3d):
+            nn.init.kaiming_normal_(layer.weight)
+            _make_pointwise(layer, gain=2.0)
+
+
 def _make_pointwise(layer: nn.Conv3d, gain: float) -> None:
     """Let a convolution mix the channels, and hardly the voxels."""
     centre = layer.kernel_size[0] // 2

@@ -1,10 +1,13 @@
-"""Patches of scans, for training the autoencoder."""
+"""Datasets of patches of scans, for training the autoencoder."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from monai.data import Dataset
 from monai.transforms import CenterSpatialCrop, Compose, DivisiblePad, RandSpatialCrop, SpatialPad
 from monai.utils import MAX_SEED
 
@@ -12,74 +15,136 @@ from monai_ext.data import Preprocessing
 from monai_ext.data.modality import is_ct
 from monai_ext.data.scan import Scan
 from monai_ext.training.recipe import Item
+from monai_ext.training.store import ScanStore
+from monai_ext.utils.arguments import integer, per_axis
 
-__all__: list[str] = []
+__all__ = ["CentralPatches", "RandomPatches"]
 
 
-class _Scans:
+class _Patches(Dataset):
     """
-    Scans as `encode` gives them to the autoencoder. The first `keep` are read once and stay in memory.
+    Cuts patches from scans as `encode` gives them to the autoencoder.
 
     The padding stays, because it shifts the statistics of every norm, and the network must learn to cope with that.
     """
 
-    def __init__(self, scans: Sequence[Scan], preprocessing: Preprocessing, keep: int) -> None:
-        for scan in scans:  # a scan that can't be used should say so now, not after hours
-            scan.checked_modality()
+    def __init__(
+        self,
+        scans: Sequence[Scan],
+        section: str,
+        preprocessing: Preprocessing | None,
+        channels: int,
+        scans_in_memory: int,
+        preprocessed_dir: str | os.PathLike | None,
+        transform: Callable | None,
+    ) -> None:
+        self.scans, preprocessing = (
+            [scan for scan in scans if section in scan.sections],
+            preprocessing or Preprocessing(),
+        )
+        examples = []
+        for number, scan in enumerate(self.scans):  # A scan that can't be used should say so now, not after hours.
+            count = len(scan.checked_modalities())
+            if channels not in (1, count):
+                raise ValueError(
+                    f"The autoencoder has in_channels={channels}, but {scan.path} has {count} "
+                    f"contrast{'s' * (count > 1)}. Give it that many channels, or 1 to take each contrast alone."
+                )
             preprocessing.padded_size(scan)
-        self.scans, self.preprocessing = scans, preprocessing
-        self._kept = [self._read(scan) for scan in scans[:keep]]
+            examples += [(number, slice(first, first + channels)) for first in range(0, count, channels)]
+        super().__init__(examples, transform)
+        self._store = ScanStore(preprocessing, preprocessed_dir)
+        kept = self.scans[: integer("scans_in_memory", scans_in_memory, 0)]
+        self._in_memory = [self._store.preprocess(scan) for scan in kept]
 
-    def __len__(self) -> int:
-        return len(self.scans)
+    def _cut(self, image: torch.Tensor, has_ct: bool) -> torch.Tensor:
+        raise NotImplementedError
 
-    def _whole(self, index: int) -> Item:
-        return self._kept[index] if index < len(self._kept) else self._read(self.scans[index])
+    def _transform(self, index: int) -> Any:
+        number, contrasts = self.data[index]
+        scan = self.scans[number]
+        whole = self._in_memory[number] if number < len(self._in_memory) else self._store(scan)
+        patch = self._cut(whole["image"][contrasts], any(map(is_ct, scan.checked_modalities()[contrasts])))
+        item: Item = {
+            "image": patch.as_subclass(torch.Tensor).float(),
+            "spacing": whole["spacing"],
+            "source": str(scan.path),
+        }
+        return self.transform(item)
 
-    def _read(self, scan: Scan) -> Item:
-        image, geometry = self.preprocessing(scan)
-        return {"image": image, "spacing": geometry.spacing, "source": str(scan.path)}
 
+class RandomPatches(_Patches):
+    """
+    An augmented patch from a random place in each scan, as a dict with `image`, `spacing` and `source`.
 
-class RandomPatches(_Scans):
-    """A patch from a random place in each scan, augmented. MR first goes through `mr_augmentation`."""
+    Args:
+        scans: the result of `monai_ext.workflows.list_training_scans`. Those in the section `training` are used.
+        patch_size: the size in voxels, as one number or three. Smaller scans are padded.
+        preprocessing: what makes a scan's image. By default it is `Preprocessing()`.
+        augmentation: MONAI array transforms for each patch.
+        mr_augmentation: transforms that come before those, for patches without a CT among their channels.
+        channels: the autoencoder's `in_channels`. With 1, each contrast of a scan is an example of its own.
+        scans_in_memory: how many scans are preprocessed now and kept in memory.
+        preprocessed_dir: a folder that keeps the other scans once they are preprocessed, at 4 bytes a voxel. Without
+            it, every patch reads its whole scan.
+        transform: MONAI dictionary transforms for each item.
+    """
 
     def __init__(
         self,
         scans: Sequence[Scan],
-        preprocessing: Preprocessing,
-        keep: int,
-        size: Sequence[int],
-        augmentation: Sequence[Callable],
-        mr_augmentation: Sequence[Callable],
+        patch_size: int | Sequence[int] = 64,
+        *,
+        preprocessing: Preprocessing | None = None,
+        augmentation: Sequence[Callable] = (),
+        mr_augmentation: Sequence[Callable] = (),
+        channels: int = 1,
+        scans_in_memory: int = 0,
+        preprocessed_dir: str | os.PathLike | None = None,
+        transform: Callable | None = None,
     ) -> None:
-        super().__init__(scans, preprocessing, keep)
-        self.shapes = [tuple(size)] * len(scans)
-        # The copy keeps a transform that works in place away from the scan in memory.
+        self.patch_size = size = per_axis("patch_size", patch_size, int)
+        super().__init__(scans, "training", preprocessing, channels, scans_in_memory, preprocessed_dir, transform)
+        self.shapes = [tuple(size)] * len(self)
+        # The copy keeps a transform that works in place away from the whole scan.
         crop: list[Callable] = [RandSpatialCrop(size), SpatialPad(size, method="end"), torch.clone]
         self._for_ct = Compose([*crop, *augmentation])
         self._for_mr = Compose([*crop, *mr_augmentation, *augmentation])
 
-    def __getitem__(self, index: int) -> Item:
-        item = self._whole(index)
-        transform = self._for_ct if is_ct(self.scans[index].checked_modality()) else self._for_mr
-        patch = transform.set_random_state(int(torch.randint(MAX_SEED, ())))(item["image"])
-        if patch.shape[1:] != self.shapes[index]:
+    def _cut(self, image: torch.Tensor, has_ct: bool) -> torch.Tensor:
+        transform = self._for_ct if has_ct else self._for_mr
+        patch = transform.set_random_state(int(torch.randint(MAX_SEED, ())))(image)
+        if list(patch.shape[1:]) != self.patch_size:
             raise ValueError(
-                f"The augmentation must keep patch_size, {list(self.shapes[index])}, but gave {list(patch.shape[1:])}."
+                f"The augmentation must keep patch_size, {self.patch_size}, but gave {[*patch.shape[1:]]}."
             )
-        return {**item, "image": patch.as_subclass(torch.Tensor).float()}
+        return patch
 
 
-class CentralPatches(_Scans):
-    """The middle of each scan, of at most `size`, padded to a multiple of `multiple`."""
+class CentralPatches(_Patches):
+    """
+    The middle of each scan in the section `validation`. The arguments that aren't listed are those of `RandomPatches`.
+
+    Args:
+        size: the largest size of a patch, in voxels, as one number or three.
+        multiple: what each axis of a patch is padded to a multiple of. It is the autoencoder's `downsampling`.
+    """
 
     def __init__(
-        self, scans: Sequence[Scan], preprocessing: Preprocessing, keep: int, size: Sequence[int], multiple: int
+        self,
+        scans: Sequence[Scan],
+        size: int | Sequence[int] = 128,
+        *,
+        multiple: int = 4,
+        preprocessing: Preprocessing | None = None,
+        channels: int = 1,
+        scans_in_memory: int = 0,
+        preprocessed_dir: str | os.PathLike | None = None,
+        transform: Callable | None = None,
     ) -> None:
-        super().__init__(scans, preprocessing, keep)
-        self._crop = Compose([CenterSpatialCrop(size), DivisiblePad(multiple, method="end")])
+        box = per_axis("validation_size", size, int)
+        super().__init__(scans, "validation", preprocessing, channels, scans_in_memory, preprocessed_dir, transform)
+        self._crop = Compose([CenterSpatialCrop(box), DivisiblePad(multiple, method="end"), torch.clone])
 
-    def __getitem__(self, index: int) -> Item:
-        item = self._whole(index)
-        return {**item, "image": self._crop(item["image"]).as_subclass(torch.Tensor)}
+    def _cut(self, image: torch.Tensor, has_ct: bool) -> torch.Tensor:
+        return self._crop(image)

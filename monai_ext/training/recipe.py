@@ -1,4 +1,4 @@
-"""What the training loop needs to know about the thing it trains."""
+"""What a trainer needs to know about the thing it trains, and about where it runs."""
 
 from __future__ import annotations
 
@@ -10,25 +10,48 @@ import torch
 from PIL import Image
 from torch import nn
 
+from monai_ext.parallel import Layout
+
 __all__: list[str] = []
 
-Item = dict[str, Any]  # one example; `source` names its scan
+Item = dict[str, Any]  # One example. `source` names its scan.
 
 
-class Examples(Protocol):
-    def __len__(self) -> int: ...
+class DivergedError(ValueError):
+    """Training has come to NaN or infinity."""
 
-    def __getitem__(self, index: int, /) -> Item: ...
+
+class Figures(dict[str, float]):
+    """An engine's output: the losses by name."""
+
+    def __missing__(self, key: object) -> Figures:
+        if key == 0:  # By default, MONAI's handlers log `output[0]`.
+            return self
+        raise KeyError(key)
+
+
+class RuntimeLike(Protocol):
+    """The part of `monai_ext.workflows.Runtime` that the trainers use."""
+
+    device: torch.device
+    precision: str
+    layout: Layout
+    num_splits: int
+    dim_split: int | None
+
+    def autocast(self) -> torch.autocast: ...
+
+    def continuing(self, precision: str) -> RuntimeLike: ...
 
 
 class Recipe(nn.Module, ABC):
     """Networks together with their losses, as one module, so that one `DistributedDataParallel` covers them all."""
 
-    name: str  # of the model's folder
+    name: str  # It names the model's folder, its checkpoint and its TensorBoard run.
 
     @abstractmethod
     def trained(self) -> dict[str, nn.Module]:
-        """The networks that learn, by name. Each gets its own optimiser."""
+        """The networks that learn, by name. Each has its own optimiser."""
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:

@@ -1,92 +1,347 @@
-"""The engine: one iteration is one step of the optimisers."""
+"""The engine that the three trainers share: it validates, saves, resumes, and stops when it is told to."""
 
 from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
-from statistics import fmean
+import os
+import signal
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import closing, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from ignite.engine import Engine, Events
 from monai.engines import Trainer
+from monai.handlers import EarlyStopHandler, LrScheduleHandler, ValidationHandler
+from monai.utils import ensure_tuple
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from monai_ext.training.recipe import Item, Recipe
-from monai_ext.workflows.runtime import Runtime
+from monai_ext.networks.weights.state_dicts import load_strictly
+from monai_ext.training.batches import Batch, ResumableLoader, derive_seed, load_batches, read_example
+from monai_ext.training.checkpoints import check_identity, read_checkpoint, write_checkpoint
+from monai_ext.training.evaluator import LossEvaluator
+from monai_ext.training.rates import LearningRates
+from monai_ext.training.recipe import DivergedError, Figures, Recipe, RuntimeLike
+from monai_ext.training.run_folder import RunFolder
+from monai_ext.training.step import take_step
+from monai_ext.utils.arguments import check_amount, integer
+from monai_ext.utils.status import work_under_way
 
-__all__: list[str] = []
+__all__ = ["ResumableTrainer"]
+
+logger = logging.getLogger(__name__)
+# Handlers log through their engine's logger, and so does ignite's engine.py, which reports each error twice.
+logger.addFilter(lambda record: record.module != "engine")
 
 
-class DivergedError(ValueError):
-    """Training has come to NaN or infinity."""
-
-
-class RecipeTrainer(Trainer):
+class ResumableTrainer(Trainer):
     """
-    A MONAI engine that trains a `Recipe`. `state.output` holds the step's figures, averaged over batches and ranks.
+    The base of `AutoencoderTrainer`, `DiffusionTrainer` and `ControlNetTrainer`, which all take its keyword arguments.
+
+    An iteration is one step of the optimisers, and `state.iteration` counts from the very start even in a resumed run.
+    `state.output` is a dict of the step's losses, averaged over its batches and ranks, and of its `learning_rate`.
+    `FORWARD_COMPLETED` and `LOSS_COMPLETED` fire for each batch, and `BACKWARD_COMPLETED` and `MODEL_COMPLETED` once a
+    step, before and after the weights change.
 
     Args:
-        learning_rate: gives that of a step.
+        recipe: the networks with their losses. The subclass makes it.
+        optimizers: an optimiser for each network that the recipe trains.
+        train_data_loader: gives the batches. A run resumes exactly only with a `ResumableLoader`.
+        output_dir: gets the models, the checkpoint and the TensorBoard log. A checkpoint there is resumed.
+        runtime: a `monai_ext.workflows.Runtime`, which gives the device, the precision and the processes.
+        max_steps: the step at which to stop.
+        warmup_steps: the number of steps over which the learning rate rises linearly to the optimiser's own.
+        lr_schedule: gives a step's factor on the learning rate.
+        lr_decay: the power with which the learning rate falls towards 0 at `max_steps`, as in `PolynomialLR`. By
+            default there is none with an `lr_schedule`, and otherwise a resumed run keeps the one that it had.
+        accumulation_steps: the number of batches whose gradients are averaged for one step.
+        epoch_length: the number of steps in an epoch, for handlers. By default it is one pass over the data.
+        checkpoint_every: the number of steps between validations, checkpoints and pictures. By default it is 1000, or
+            a quarter of a shorter run.
+        seed: must be the same to resume a run. It decides the noise if the loader isn't a `ResumableLoader`.
+        evaluator: picks the best model. It runs at each checkpoint, unless a `ValidationHandler` of yours runs it.
+        train_handlers: MONAI or ignite handlers to attach. An optimiser that has a scheduler of yours is left to it,
+            without `warmup_steps`, `lr_schedule` or `lr_decay`.
+
+    Attributes:
+        network: the network that is trained.
+        optimizer: the optimiser of that network.
+        scaler: the gradient scaler, which is enabled in float16.
     """
+
+    network: torch.nn.Module
+    scaler: Any
+    # What a new run has for the settings that weren't given.
+    _defaults: Mapping[str, float] = {"lr_decay": 0.0}
 
     def __init__(
         self,
         recipe: Recipe,
         optimizers: dict[str, Optimizer],
-        learning_rate: Callable[[int], float],
+        train_data_loader: Iterable,
+        output_dir: str | os.PathLike,
+        runtime: RuntimeLike,
+        *,
         max_steps: int,
-        runtime: Runtime,
+        warmup_steps: int = 0,
+        lr_schedule: Callable[[int], float] | None = None,
+        lr_decay: float | None = None,
+        accumulation_steps: int = 1,
+        epoch_length: int | None = None,
+        checkpoint_every: int | None = None,
+        seed: int = 0,
+        evaluator: LossEvaluator | None = None,
+        train_handlers: Sequence[Any] = (),
     ) -> None:
-        super().__init__(runtime.device, max_epochs=1, data_loader=[], epoch_length=max_steps, decollate=False)
-        self.logger.setLevel(logging.CRITICAL)  # ignite speaks of epochs, and logs every error twice before raising it
-        self.recipe, self.optimizers, self.learning_rate, self.runtime = recipe, optimizers, learning_rate, runtime
-        self.loss_scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == "float16")
-        self.replicated = DistributedDataParallel(recipe) if dist.is_initialized() else None
+        self.max_steps, self.seed = integer("max_steps", max_steps), integer("seed", seed, 0)
+        self.warmup_steps, self.lr_schedule = integer("warmup_steps", warmup_steps, 0), lr_schedule
+        self.accumulation_steps = integer("accumulation_steps", accumulation_steps)
+        if checkpoint_every is None:
+            checkpoint_every = min(1000, math.ceil(max_steps / 4))
+        self.checkpoint_every = integer("checkpoint_every", checkpoint_every)
+        if lr_decay is not None:
+            check_amount("lr_decay", lr_decay)
+        if epoch_length is None:
+            epoch_length = _steps_in_a_pass(train_data_loader, accumulation_steps, runtime) or max_steps
+        epochs = math.ceil(max_steps / integer("epoch_length", epoch_length))
+        super().__init__(runtime.device, epochs, [], epoch_length, decollate=False)
 
-    def _iteration(self, engine: Any, batchdata: Any) -> dict[str, float]:
-        step, rate = self.state.iteration, self.learning_rate(self.state.iteration)
-        for network in self.recipe.trained().values():
-            network.train()
-            network.zero_grad()
-        reports = self._accumulate(batchdata, step)
+        self.data_loader, self.runtime, self.logger = train_data_loader, runtime, logger
+        self.recipe, self.optimizers, self.optimizer = recipe.to(runtime.device), optimizers, optimizers[recipe.name]
+        for name, network in recipe.trained().items():
+            _check_optimizer(name, optimizers[name], network)
+        # Over all ranks, those of a group too: their gradients may differ by rounding, and their weights must not.
+        self._replicated = DistributedDataParallel(recipe) if dist.is_initialized() else None
+        self.evaluator = evaluator or LossEvaluator([])
+        self.evaluator.set_trainer(self)
+        self._folder = RunFolder(output_dir, recipe.name)
+        self._settings: dict[str, Any] = {"lr_decay": 0.0 if lr_decay is None and lr_schedule else lr_decay}
+        self._validated_at = self._saved_at = 0
+        self._got_sigterm = self._is_stopping = False
+        self._attach(ensure_tuple(train_handlers or ()))
 
-        # Every rank sees every report, so that all stop together, and before the weights change.
-        reports = [report for of_rank in self.runtime.layout.collect(reports) for report in of_rank]
-        if bad := [scans for scans, figures in reports if not all(map(math.isfinite, figures.values()))]:
-            raise DivergedError(f"The loss is NaN or infinite at step {step}, on {_name(bad)}.")
-        # In float16 an overflow is routine: the scaler skips the step and lowers its scale.
-        if not self.loss_scaler.is_enabled() and not self._gradients_are_finite():
-            scans = _name(scans for scans, _ in reports)
-            raise DivergedError(f"The gradients are NaN or infinite at step {step}, on {scans}.")
+    def run(self) -> Path:  # type: ignore[override]
+        """
+        Train, from the checkpoint in `output_dir` if there is one. Returns the folder of the latest model.
 
-        for optimizer in self.optimizers.values():
-            for group in optimizer.param_groups:
-                group["lr"] = rate
-            self.loss_scaler.step(optimizer)
-        self.loss_scaler.update()
-        means = {name: fmean(figures[name] for _, figures in reports) for name in reports[0][1]}
-        return {**means, "learning_rate": rate}
+        On SIGTERM, all ranks finish the step, a checkpoint is saved, and `SystemExit` is raised with the status 143.
+        """
+        self._resume()
+        layout, folder, done = self.runtime.layout, self._folder, self.state.iteration
+        if len(set(layout.collect(done))) > 1:
+            raise RuntimeError(
+                f"The ranks don't all see the same {folder.checkpoint}. Put output_dir on a shared disk."
+            )
+        if done >= self.max_steps:
+            logger.warning("%s has had %d steps already. Raise max_steps to train it further.", folder.latest, done)
+            if layout.is_main:
+                self.recipe.export(folder.latest)
+            layout.collect(None)
+            return folder.latest
 
-    def _accumulate(self, batches: list[tuple[list[Item], int]], step: int) -> list[tuple[list[str], dict[str, float]]]:
-        """Add up the batches' gradients, and report the scans and figures of each."""
-        reports = []
-        for count, (batch, seed) in enumerate(batches, start=1):
-            torch.manual_seed(seed)
-            with self.replicated.no_sync() if self.replicated and count < len(batches) else nullcontext():
-                with self.runtime.autocast():
-                    total, figures = (self.replicated or self.recipe)(batch, step)
-                self.loss_scaler.scale(total / len(batches)).backward()
-            reports.append(([item["source"] for item in batch], {name: x.item() for name, x in figures.items()}))
-        return reports
+        log = folder.open(done, self.max_steps) if layout.is_main else nullcontext()
+        with log, work_under_way(), self._catching_sigterm(), closing(self._steps()) as steps:
+            try:
+                # MONAI's `run` would replace the scaler, and hand the loader's batches to `_iteration` one by one.
+                Engine.run(self, steps, self.state.max_epochs)
+            except DivergedError as error:
+                exists = folder.checkpoint.exists()
+                kept = f"The last good checkpoint is {folder.checkpoint}." if exists else "Nothing was saved yet."
+                raise DivergedError(f"{error} {kept} Check the scans, or lower learning_rate.") from None
+            is_stopped = any(layout.collect(self._got_sigterm))  # Also, no rank goes on before the files are there.
+        if is_stopped:
+            if layout.is_main:
+                logger.warning("Stopped by SIGTERM after step %d. The same command resumes.", self.state.iteration)
+            raise SystemExit(128 + signal.SIGTERM)
+        if layout.is_main:
+            logger.info("The model is in %s", folder.latest)
+        return folder.latest
 
-    def _gradients_are_finite(self) -> bool:
-        gradients = [parameter.grad for parameter in self.recipe.parameters() if parameter.grad is not None]
-        return bool(torch.nn.utils.get_total_norm(gradients, math.inf).isfinite())
+    def _attach(self, handlers: Sequence[Any]) -> None:
+        evaluator, everyone = self.evaluator, [*handlers, *self.evaluator.handlers]
+        is_validated = any(isinstance(each, ValidationHandler) and each.validator is evaluator for each in handlers)
+        if (is_validated or evaluator.handlers) and not len(evaluator.dataset):
+            raise ValueError(
+                "There are handlers for the evaluator, but no examples to validate on. List some scans under "
+                '"validation" in the datalist.'
+            )
+        self._rates = LearningRates(self.optimizers, self._rate, everyone)
+        # These handlers change what the checkpoint holds, so with them it waits until all have had their turn.
+        self._saves_late = any(isinstance(each, LrScheduleHandler | ValidationHandler) for each in handlers)
+
+        evaluator.add_event_handler(Events.COMPLETED, self._keep_if_best)
+        self.add_event_handler(Events.GET_BATCH_STARTED, self._between_steps)
+        self.add_event_handler(Events.ITERATION_COMPLETED, self._folder.log_step)
+        if len(evaluator.dataset) and not is_validated:
+            ValidationHandler(self.checkpoint_every, evaluator, epoch_level=False).attach(self)
+        self.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+        self.add_event_handler(Events.COMPLETED, self._finish)
+        self._register_handlers(handlers)
+        for handler in everyone:
+            if isinstance(handler, EarlyStopHandler):  # In a config, it can't refer to the trainer that holds it.
+                handler.set_trainer(self)
+
+    def _steps(self) -> Generator[list[Batch]]:
+        """This replica's batches for each step that remains."""
+        layout, done = self.runtime.layout, self.state.iteration
+        per_step = self.accumulation_steps * layout.num_replicas
+        numbers = range(done * per_step + layout.replica, self.max_steps * per_step, layout.num_replicas)
+        with closing(load_batches(self.data_loader, numbers, self.seed, layout)) as batches:
+            for _ in range(done, self.max_steps):
+                yield [next(batches) for _ in range(self.accumulation_steps)]
+
+    def _iteration(self, engine: Any, batchdata: Any) -> Figures:
+        self._rates.apply(self.state.iteration)
+        return take_step(self, batchdata)
+
+    def _rate(self, base: float, step: int) -> float:
+        factor = self.lr_schedule(step) if self.lr_schedule else 1.0
+        decay = (1 - (step - 1) / self.max_steps) ** self._settings["lr_decay"]
+        return base * factor * min(1.0, step / max(1, self.warmup_steps)) * decay
+
+    def _after_step(self) -> None:
+        step = self.state.iteration
+        if step == self.max_steps and step % self.state.epoch_length:
+            self.terminate_epoch()
+        if self._saves_late:
+            return
+        if step == self.max_steps:
+            self._finish()
+        elif step % self.checkpoint_every == 0:
+            self._save_and_draw()
+
+    def _between_steps(self) -> None:
+        if any(self.runtime.layout.collect(self._got_sigterm)):
+            self._is_stopping = True
+            self._save()
+            self.terminate()
+        elif self.state.iteration % self.checkpoint_every == 0:
+            self._save_and_draw()
+
+    def _finish(self) -> None:
+        """At the last step, which a handler may have brought forward."""
+        if self._is_stopping:
+            return
+        if len(self.evaluator.dataset) and self._validated_at != self.state.iteration:
+            self.evaluator.run(self.state.epoch)
+        self._save_and_draw()
+
+    def _keep_if_best(self) -> None:
+        loss, self._validated_at = self.evaluator.state.metrics["validation_loss"], self.state.iteration
+        self.state.metrics["validation_loss"] = loss
+        self._folder.log_validation(loss, self.state.iteration)
+        if loss < self.state.best_metric:
+            self.state.best_metric = loss
+            if self.runtime.layout.is_main:
+                self.recipe.export(self._folder.best)
+
+    @torch.no_grad()
+    def _save_and_draw(self) -> None:
+        examples = self.evaluator.dataset if len(self.evaluator.dataset) else getattr(self.data_loader, "dataset", None)
+        # All the ranks of a group must call the network.
+        if self._save() and self.runtime.layout.replica == 0 and isinstance(examples, Sized):
+            torch.manual_seed(derive_seed(0))
+            item = read_example(examples, 0, derive_seed(0))[0]
+            with self.runtime.autocast():
+                self._folder.log_picture(self.recipe.eval().draw(item), self.state.iteration)
+
+    def _save(self) -> bool:
+        """Save the latest model and the checkpoint. Returns False if those of this step were saved before."""
+        if self._saved_at == (step := self.state.iteration):
+            return False
+        if not all(parameter.isfinite().all() for parameter in self.recipe.parameters()):
+            raise DivergedError(f"The weights are NaN or infinite after step {step}.")
+        if self.runtime.layout.is_main:
+            self.recipe.export(self._folder.latest)
+            # Last, so that a run killed before this point comes here again.
+            write_checkpoint(self._folder.checkpoint, self._checkpoint())
+        self._saved_at = step
+        return True
+
+    def _identity(self) -> dict[str, Any]:
+        return {
+            **self.recipe.identity(),
+            "seed": self.seed,
+            "optimizer": type(self.optimizer).__name__,
+            "optimized_tensors": [len(group["params"]) for group in self.optimizer.param_groups],
+        }
+
+    def _checkpoint(self) -> dict[str, Any]:
+        return {
+            "identity": self._identity(),
+            "step": self.state.iteration,
+            "best": self.state.best_metric,
+            "networks": {name: network.state_dict() for name, network in self.recipe.trained().items()},
+            "optimizers": {name: optimizer.state_dict()["state"] for name, optimizer in self.optimizers.items()},
+            "loss_scaler": self.scaler.state_dict(),
+            "schedulers": self._rates.state_dict(),
+            "settings": {**self._settings, "precision": self.runtime.precision},
+        }
+
+    def _resume(self) -> None:
+        """Go to where the checkpoint was written, if there is one. Hyperparameters stay as they are configured now."""
+        path = self._folder.checkpoint
+        saved = read_checkpoint(path)
+        if saved:
+            check_identity(path, saved["identity"], self._identity())
+            self.runtime = self.runtime.continuing(saved["settings"]["precision"])
+        self._settle(saved["settings"] if saved else self._defaults)
+        self.scaler = torch.amp.GradScaler(self.runtime.device.type, enabled=self.runtime.precision == "float16")
+        self.state.best_metric = self.evaluator.state.best_metric = saved["best"] if saved else math.inf
+        if not saved:
+            return
+        for name, network in self.recipe.trained().items():
+            if name in saved["networks"]:  # A discriminator may join later.
+                load_strictly(network, saved["networks"][name], path)
+                optimizer = self.optimizers[name]
+                optimizer.load_state_dict({**optimizer.state_dict(), "state": saved["optimizers"][name]})
+        if saved["loss_scaler"]:
+            self.scaler.load_state_dict(saved["loss_scaler"])
+        self._rates.load_state_dict(saved["schedulers"])
+        self.state.iteration = self._saved_at = self._validated_at = saved["step"]
+        self.state.epoch = saved["step"] // self.state.epoch_length
+        if self.runtime.layout.is_main:
+            logger.info("Resuming from %s, after step %d. Delete it to start afresh.", path, saved["step"])
+
+    def _settle(self, fallback: Mapping[str, Any]) -> None:
+        """Fill in the settings that weren't given."""
+        self._settings = {name: fallback[name] if value is None else value for name, value in self._settings.items()}
+
+    @contextmanager
+    def _catching_sigterm(self) -> Iterator[None]:
+        self._got_sigterm = self._is_stopping = False
+        if threading.current_thread() is not threading.main_thread():  # Python delivers signals only there.
+            yield
+            return
+        before = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_got_sigterm", True))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
 
 
-def _name(batches: Iterable[list[str]]) -> str:
-    return ", ".join(sorted({scan for batch in batches for scan in batch}))
+def _steps_in_a_pass(loader: Iterable, accumulation_steps: int, runtime: RuntimeLike) -> int | None:
+    try:
+        batches = len(loader)  # type: ignore[arg-type]
+    except TypeError:
+        return None
+    # Any other loader holds only its own replica's batches.
+    replicas = runtime.layout.num_replicas if isinstance(loader, ResumableLoader) else 1
+    return math.ceil(batches / (accumulation_steps * replicas))
+
+
+def _check_optimizer(name: str, optimizer: Optimizer, network: torch.nn.Module) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise ValueError(
+            f"The {name}'s optimizer must be a torch.optim.Optimizer, but is a {type(optimizer).__name__}."
+        )
+    if not {parameter for group in optimizer.param_groups for parameter in group["params"]} <= {*network.parameters()}:
+        raise ValueError(
+            f"The {name}'s optimizer has parameters of another network, which wouldn't be trained. In a config where "
+            "`network` is an expression, leave it as it is, and edit the block that it comes from."
+        )

@@ -35,3 +35,9 @@ def per_axis(name: str, value: Any, kind: type[int] | type[float]) -> list:
         what = "whole number" if kind is int else "number"
         raise ValueError(f"{name} must be a positive {what}, or a list of three, but is {value!r}.")
     return [kind(each) for each in values]
+
+
+def probability(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
+        raise ValueError(f"{name} is {value!r}, but it must be a probability from 0 to 1.")
+    return float(value)

@@ -2,14 +2,15 @@
 
 from monai_ext.training.autoencoder import AutoencoderLosses
 from monai_ext.training.loop import TrainingLoop
-from monai_ext.workflows.autoencoder_training import train
+from monai_ext.workflows.autoencoder_training import build_autoencoder, list_training_scans, train
 from monai_ext.workflows.cache_export import export_cache
 from monai_ext.workflows.cache_import import import_cache
 from monai_ext.workflows.cache_inspection import describe_cache, verify_cache
 from monai_ext.workflows.cache_pruning import prune_cache
 from monai_ext.workflows.config import check_keys, copy_bundle, run_job
+from monai_ext.workflows.controlnet_training import build_controlnet, train_controlnet
 from monai_ext.workflows.decoding import decode
-from monai_ext.workflows.diffusion_training import train_diffusion
+from monai_ext.workflows.diffusion_training import build_diffusion_model, train_diffusion
 from monai_ext.workflows.encoding import encode
 from monai_ext.workflows.evaluation import evaluate
 from monai_ext.workflows.model_export import export_model
@@ -18,13 +19,18 @@ from monai_ext.workflows.report import FailedInputsError, Report
 from monai_ext.workflows.runtime import Runtime
 from monai_ext.workflows.sampling import generate, sample
 from monai_ext.workflows.single_output import reconstructor
+from monai_ext.workflows.training_latents import TrainingLatents
 
 __all__ = [
     "AutoencoderLosses",
     "FailedInputsError",
     "Report",
     "Runtime",
+    "TrainingLatents",
     "TrainingLoop",
+    "build_autoencoder",
+    "build_controlnet",
+    "build_diffusion_model",
     "check_keys",
     "copy_bundle",
     "decode",
@@ -35,12 +41,14 @@ __all__ = [
     "export_model",
     "generate",
     "import_cache",
+    "list_training_scans",
     "prune_cache",
     "reconstruct",
     "reconstructor",
     "run_job",
     "sample",
     "train",
+    "train_controlnet",
     "train_diffusion",
     "verify_cache",
 ]

@@ -7,25 +7,33 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from monai_ext.data.io.discovery import Inputs
+from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.networks.weights.infer_config import IMAGE_CONFIG
-from monai_ext.training.autoencoder import AutoencoderLosses, AutoencoderRecipe, build
+from monai_ext.training import AutoencoderLosses, AutoencoderTrainer, CentralPatches, RandomPatches
+from monai_ext.training.autoencoder import build, check_autoencoder, conflict
 from monai_ext.training.initialization import quick_start_autoencoder
-from monai_ext.training.loop import TrainingLoop, fit
-from monai_ext.training.patches import CentralPatches, RandomPatches
+from monai_ext.training.loop import TrainingLoop, trainer_arguments
 from monai_ext.utils.arguments import flag, integer, per_axis
+from monai_ext.workflows.config import edited_arguments
 from monai_ext.workflows.pipeline import on_main
 from monai_ext.workflows.preflight import list_scans
 from monai_ext.workflows.runtime import Runtime
 
-__all__ = ["train"]
+__all__ = ["build_autoencoder", "list_training_scans", "train"]
 
 logger = logging.getLogger(__name__)
+
+# The constructor arguments that a runtime has too, each with the value by which the runtime asks for nothing.
+_SHARED_WITH_RUNTIME = {"num_splits": 1, "dim_split": None, "scratch_dir": None}
+# The constructor arguments that are no part of the architecture.
+_SETTINGS = {*_SHARED_WITH_RUNTIME, "max_memory", "use_checkpointing", "norm_float16", "print_info", "save_mem"}
 
 
 def train(
@@ -47,6 +55,7 @@ def train(
     gradient_checkpointing: bool = False,
     preprocessing: Preprocessing | None = None,
     runtime: Runtime | None = None,
+    preprocessed_dir: str | os.PathLike | None = None,
 ) -> Path:
     """
     Train the autoencoder, or resume its training. Returns `output_dir/autoencoder`, for `from_pretrained`.
@@ -55,48 +64,133 @@ def train(
         inputs: files, folders and datalists. A datalist's `validation` section selects the best model.
         output_dir: gets the models, the checkpoint and the TensorBoard logs.
         loop: how long and how fast to train.
-        modality: for every scan whose datalist entry names none.
-        dataset_dir: the folder that a datalist's relative paths start from; by default the datalist's own.
-        weights: those to start from, as `from_pretrained` takes them. They bring their own architecture.
-        autoencoder: builds the network if there are no `weights`; by default the one of MAISI.
+        modality: the modality of every scan whose datalist entry names none.
+        dataset_dir: the folder that a datalist's relative paths start from. By default it is the datalist's own.
+        weights: the weights to start from, as `from_pretrained` takes them. They bring their own architecture.
+        autoencoder: builds the network if there are no `weights`. By default it is MAISI's.
         quick_start: give that network initial weights from which it learns much more in a few hundred steps.
-        losses: by default L1 and KL alone.
-        patch_size: in voxels. Smaller scans are padded.
-        validation_size: of the box in the middle of each validation scan that is reconstructed.
+        losses: the terms of the loss. By default they are L1 and KL alone.
+        patch_size: the size of the patches in voxels. Smaller scans are padded.
+        validation_size: the size of the box in the middle of each validation scan that is reconstructed.
         augmentation: MONAI array transforms for each patch.
-        mr_augmentation: likewise, but only for MR, and applied first.
-        scans_in_memory: how many scans are read once rather than for every patch.
+        mr_augmentation: transforms that come before those, for MR only.
+        scans_in_memory: how many scans are kept in memory rather than on disk.
         gradient_checkpointing: recompute each block in the backward pass, to save memory.
-        preprocessing: by default `Preprocessing()`.
-        runtime: how to run the network; by default `Runtime()`.
+        preprocessing: what makes a scan's image. By default it is `Preprocessing()`.
+        runtime: how to run the network. By default it is `Runtime()`.
+        preprocessed_dir: keeps the preprocessed scans, so that a patch is cheap to read. By default it is
+            `output_dir/preprocessed`.
     """
-    runtime, preprocessing = runtime or Runtime(), preprocessing or Preprocessing()
-    patch, box = per_axis("patch_size", patch_size, int), per_axis("validation_size", validation_size, int)
-    integer("scans_in_memory", scans_in_memory, minimum=0)
-    scans = on_main(runtime.layout, partial(list_scans, inputs, modality, dataset_dir))
-    for_training, held_out = ([s for s in scans if section in s.sections] for section in ("training", "validation"))
-    if not for_training:
+    runtime, losses = runtime or Runtime(), losses or AutoencoderLosses()
+    scans = list_training_scans(inputs, modality, dataset_dir, runtime)
+    given = getattr(autoencoder, "keywords", {})
+    if weights:
+        if unused := sorted(edited_arguments("autoencoder", autoencoder).keys() - _SETTINGS):
+            logger.warning("%s brings its own architecture, so these aren't used: %s.", weights, ", ".join(unused))
+        autoencoder = partial(AutoencoderKlMaisi, **{name: given[name] for name in given.keys() & _SETTINGS})
+    network = build_autoencoder(
+        autoencoder, weights=weights, quick_start=quick_start, seed=loop.seed, patch_size=patch_size, runtime=runtime
+    )
+    discriminator = build("discriminator", losses.discriminator) if losses.adversarial_weight else None
+
+    reading: dict[str, Any] = {
+        "preprocessing": preprocessing,
+        "channels": network.config["in_channels"],
+        "preprocessed_dir": preprocessed_dir or Path(output_dir) / "preprocessed",
+    }
+    training = RandomPatches(
+        scans,
+        patch_size,
+        augmentation=augmentation,
+        mr_augmentation=mr_augmentation,
+        scans_in_memory=scans_in_memory,
+        **reading,
+    )
+    room = max(0, scans_in_memory - len(training.scans))
+    validation = CentralPatches(scans, validation_size, multiple=network.downsampling, scans_in_memory=room, **reading)
+    return AutoencoderTrainer(
+        network,
+        output_dir=output_dir,
+        runtime=runtime,
+        losses=losses,
+        discriminator=discriminator,
+        discriminator_optimizer=discriminator and loop.optimizer(discriminator.parameters(), lr=loop.learning_rate),
+        gradient_checkpointing=gradient_checkpointing,
+        **trainer_arguments(loop, network, training, validation),
+    ).run()
+
+
+def list_training_scans(
+    inputs: Inputs | None,
+    modality: str | None = None,
+    dataset_dir: str | os.PathLike | None = None,
+    runtime: Runtime | None = None,
+) -> list[Scan]:
+    """The scans for `RandomPatches` and `CentralPatches`, the same on all ranks. The arguments are those of `train`."""
+    if inputs is None:
+        return []
+    layout = (runtime or Runtime()).layout
+    scans = on_main(layout, partial(list_scans, inputs, modality, dataset_dir))
+    counts = [sum(section in scan.sections for scan in scans) for section in ("training", "validation")]
+    if not counts[0]:
         raise ValueError(f'{inputs} lists no scan under "training".')
-
-    torch.manual_seed(loop.seed)
-    network = AutoencoderKlMaisi.from_pretrained(weights) if weights else _initialise(autoencoder, quick_start)
-    if flag("gradient_checkpointing", gradient_checkpointing):
-        network.enable_gradient_checkpointing()
-    recipe = AutoencoderRecipe(runtime.place(network), losses or AutoencoderLosses()).to(runtime.device)
-    recipe.check_patch_size(patch)
-
-    if runtime.layout.is_main:
-        logger.info("Scans for training: %d, for validation: %d.", len(for_training), len(held_out))
-    training = RandomPatches(for_training, preprocessing, scans_in_memory, patch, augmentation, mr_augmentation)
-    room = max(0, scans_in_memory - len(for_training))
-    validation = CentralPatches(held_out, preprocessing, room, box, network.downsampling)
-    return fit(recipe, training, validation, Path(output_dir).expanduser(), loop, runtime)
+    if layout.is_main:
+        logger.info("Scans for training: %d, for validation: %d.", *counts)
+    return scans
 
 
-def _initialise(builder: Callable[[], AutoencoderKlMaisi] | None, quick_start: bool) -> AutoencoderKlMaisi:
-    network = build("autoencoder", builder or partial(AutoencoderKlMaisi, **IMAGE_CONFIG))
-    if not isinstance(network, AutoencoderKlMaisi):
-        raise ValueError(f"autoencoder must be a monai_ext.networks.AutoencoderKlMaisi, but is a {type(network)}.")
-    if flag("quick_start", quick_start):
+def build_autoencoder(
+    definition: Callable[..., AutoencoderKlMaisi] | None = None,
+    *,
+    weights: str | os.PathLike | None = None,
+    quick_start: bool = False,
+    seed: int = 0,
+    patch_size: int | Sequence[int] = 64,
+    runtime: Runtime | None = None,
+    **arguments: Any,
+) -> AutoencoderKlMaisi:
+    """
+    The autoencoder for a training, on the runtime's device.
+
+    Args:
+        definition: the class with its arguments, as a `functools.partial`. By default it is MAISI's.
+        weights: the weights to start from. Their architecture replaces the values that the packaged configs give
+            `definition`. Any other value is obeyed, or refused if the weights don't fit it.
+        quick_start: give a new network initial weights from which it learns much more in a few hundred steps.
+        seed: decides the initial weights.
+        patch_size: the size of its patches, whose longest axis is the default `dim_split`.
+        runtime: how to run the network. By default it is `Runtime()`.
+        arguments: constructor arguments that take the place of those in `definition`.
+    """
+    runtime, definition = runtime or Runtime(), definition or partial(AutoencoderKlMaisi, **IMAGE_CONFIG)
+    given = {**getattr(definition, "keywords", {}), **arguments}
+    for name, unset in _SHARED_WITH_RUNTIME.items():
+        if name in given and getattr(runtime, name) not in (unset, given[name]):
+            raise conflict(name, given[name], getattr(runtime, name))
+
+    torch.manual_seed(integer("seed", seed, 0))
+    if weights:
+        network = _load(weights, {**edited_arguments("autoencoder", definition), **arguments})
+    else:
+        network = build("autoencoder", partial(definition, **arguments) if arguments else definition)
+    check_autoencoder(network)
+    if flag("quick_start", quick_start) and not weights:
         quick_start_autoencoder(network)
+
+    own = {name: getattr(network, name) for name in given.keys() & _SHARED_WITH_RUNTIME}
+    runtime.place(network).dim_split = runtime.split_axis(per_axis("patch_size", patch_size, int))
+    for name, value in own.items():
+        setattr(network, name, value)
     return network
+
+
+def _load(weights: str | os.PathLike, arguments: dict[str, Any]) -> AutoencoderKlMaisi:
+    try:
+        return AutoencoderKlMaisi.from_pretrained(weights, **arguments)
+    except ValueError as error:
+        if not (architecture := sorted(arguments.keys() - _SETTINGS)):
+            raise
+        raise ValueError(
+            f"{error}\nThe key `weights` brings its own architecture, which may conflict with the autoencoder's "
+            f"{', '.join(architecture)}. Set only one."
+        ) from None

@@ -35,7 +35,8 @@ def check_unknown_keys(config: Mapping[str, Any], packaged: Sequence[Mapping[str
             if not owners and (close := difflib.get_close_matches(key, known, n=1, cutoff=0.85)):
                 logger.warning("Nothing refers to the key `%s`. Did you mean `%s`?", key, close[0])
         elif owners:
-            logger.warning("This config doesn't use the key `%s`.", key)
+            if value is not None:
+                logger.warning("This config doesn't use the key `%s`.", key)
         else:
             plain = [name for name in known if _is_plain(config[name])]
             close = difflib.get_close_matches(key, plain, n=1)

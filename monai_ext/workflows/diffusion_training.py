@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -13,22 +14,19 @@ from typing import Any
 import torch
 from torch.nn.functional import l1_loss
 
-from monai_ext.data import LatentCache, LatentDataset, OnTheFlyDataset, Preprocessing
+from monai_ext.data import Preprocessing
 from monai_ext.data.io.discovery import Inputs
-from monai_ext.data.scan import Scan
-from monai_ext.networks import enable_gradient_checkpointing
-from monai_ext.networks.denoiser import MAISI_DENOISER, define, define_scheduler
+from monai_ext.networks.denoiser import MAISI_DENOISER, class_of, define, define_scheduler
 from monai_ext.networks.diffusion_model import DiffusionModel
-from monai_ext.networks.weights.state_dicts import weights_id
-from monai_ext.training.checkpoints import checkpoint_path
-from monai_ext.training.diffusion import DiffusionRecipe
+from monai_ext.training import DiffusionTrainer
 from monai_ext.training.initialization import quick_start_denoiser
-from monai_ext.training.loop import TrainingLoop, fit
-from monai_ext.utils.arguments import flag
-from monai_ext.workflows.preflight import list_scans, load_autoencoder
+from monai_ext.training.loop import TrainingLoop, trainer_arguments
+from monai_ext.utils.arguments import flag, integer
+from monai_ext.workflows.config import edited_arguments
 from monai_ext.workflows.runtime import Runtime
+from monai_ext.workflows.training_latents import TrainingLatents
 
-__all__ = ["train_diffusion"]
+__all__ = ["build_diffusion_model", "train_diffusion"]
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +50,8 @@ def train_diffusion(
     loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = l1_loss,
     gradient_checkpointing: bool = False,
     runtime: Runtime | None = None,
+    label_dropout: float | None = 0.0,
+    lr_decay: float | None = 0.0,
 ) -> Path:
     """
     Train a diffusion model, or resume its training. Returns `output_dir/diffusion`, for `sample`.
@@ -59,96 +59,133 @@ def train_diffusion(
     Args:
         output_dir: gets the models, the checkpoint and the TensorBoard logs.
         loop: how long and how fast to train.
-        cache_dir: the latents. With it, the next six arguments aren't used, and no autoencoder is loaded.
+        cache_dir: the latent cache. With it, the next six arguments aren't used, and no autoencoder is loaded.
         inputs: scans to encode on the fly, if there is no `cache_dir`.
         weights: the autoencoder that encodes them.
-        modality: as for `encode`.
-        dataset_dir: as for `encode`.
-        preprocessing: as for `encode`.
-        flips: as for `encode`.
-        diffusion_weights: a model to fine-tune: a folder that this wrote, or a file in NVIDIA's layout.
-        denoiser: the network's class, or a `functools.partial` of it with keywords; by default the one of MAISI.
-        quick_start: give that network initial weights from which it learns much more in a few hundred steps.
-        scheduler: `"rflow"`, `"ddpm"`, or a class as for `denoiser`; by default that of `diffusion_weights`, or rflow.
-        scale_factor: by default that of `diffusion_weights`, or 1 / std of the latents.
+        modality: the modality of every scan whose datalist entry names none.
+        dataset_dir: the folder that a datalist's relative paths start from. By default it is the datalist's own.
+        preprocessing: what makes a scan's image. By default it is `Preprocessing()`.
+        flips: further, mirrored views of each scan, such as `["x"]`.
+        diffusion_weights: a model to fine-tune: a published one's name, a folder, or a file in NVIDIA's layout.
+        denoiser: the network's class, or a `functools.partial` of it with keywords. By default it is MAISI's.
+        quick_start: give a new network initial weights from which it learns much more in a few hundred steps.
+        scheduler: `"rflow"`, `"ddpm"`, or a class as for `denoiser`. By default that of `diffusion_weights`, or rflow.
+        scale_factor: what latents are multiplied by. By default that of `diffusion_weights`, or 1 / std of the latents.
         loss: compares the prediction with its target.
         gradient_checkpointing: recompute each block in the backward pass, to save memory.
-        runtime: how to run the networks; by default `Runtime()`.
+        runtime: how to run the networks. By default it is `Runtime()`.
+        label_dropout: the probability with which class labels are dropped, so that the model can be guided. None
+            means 0.1 in a new run, as in NVIDIA's recipe, and in a resumed run the one that it had.
+        lr_decay: the power with which the learning rate falls towards 0. None means 2 in a new run, as in NVIDIA's
+            recipe, and in a resumed run the one that it had.
     """
-    runtime, denoiser, output_dir = runtime or Runtime(), denoiser or MAISI_DENOISER, Path(output_dir).expanduser()
-    latents: Callable[..., Any]
-    if cache_dir:
-        cache = LatentCache(cache_dir)
-        scans = [entry.scan for entry in cache.entries().values()]
-        latents, autoencoder_id, decode = partial(LatentDataset, cache), cache.settings.weights, None
-    elif inputs and weights:
-        scans, vae = list_scans(inputs, modality, dataset_dir), load_autoencoder(runtime, weights)
-        latents = partial(
-            OnTheFlyDataset,
-            inputs,
-            partial(runtime.encode, vae),
-            modality=modality,
-            dataset_dir=dataset_dir,
-            preprocessing=preprocessing,
-            flips=flips,
-            downsampling=vae.downsampling,
-        )
-        autoencoder_id, decode = weights_id(vae), partial(runtime.decode, vae)
-        loop = replace(loop, num_workers=0)  # the autoencoder lives in this process
-    else:
-        raise ValueError("train_diffusion needs a cache_dir, or else scans and the autoencoder's weights.")
-    training = latents(section="training", scale=False)
-    validation: Any = latents(section="validation", scale=False) if "validation" in training.sections else []
+    latents = TrainingLatents(
+        cache_dir,
+        inputs=inputs,
+        weights=weights,
+        modality=modality,
+        dataset_dir=dataset_dir,
+        preprocessing=preprocessing,
+        flips=flips,
+        output_dir=output_dir,
+        runtime=runtime,
+    )
+    model = _build(latents, denoiser, diffusion_weights, scheduler, scale_factor, quick_start, loop.seed)
+    for problem in _conflicts(denoiser, model, diffusion_weights):
+        logger.warning("%s", problem)
+    if not cache_dir:
+        loop = replace(loop, num_workers=0)  # The autoencoder lives in this process.
+    return DiffusionTrainer(
+        model,
+        output_dir=output_dir,
+        runtime=latents.runtime,
+        loss=loss,
+        label_dropout=label_dropout,
+        lr_decay=lr_decay,
+        decode=latents.decode,
+        scale_factor=scale_factor,
+        gradient_checkpointing=gradient_checkpointing,
+        **trainer_arguments(loop, model.denoiser, latents.dataset("training"), latents.dataset("validation")),
+    ).run()
 
-    torch.manual_seed(loop.seed)
-    if diffusion_weights:
-        model = DiffusionModel.load(diffusion_weights, denoiser, scheduler, runtime.device)
-        if (
-            define("denoiser", denoiser).get("include_top_region_index_input")
-            and "top_region_index" not in model.vectors
-        ):
-            raise ValueError(f"{diffusion_weights} knows no body regions, and can't gain them. Leave body_region off.")
+
+def build_diffusion_model(
+    latents: TrainingLatents,
+    *,
+    denoiser: Callable[[], torch.nn.Module] | None = None,
+    diffusion_weights: str | os.PathLike | None = None,
+    scheduler: Any = None,
+    scale_factor: float | None = None,
+    quick_start: bool = False,
+    seed: int = 0,
+) -> DiffusionModel:
+    """
+    A denoiser for these latents, together with its scheduler and scale factor. The U-Net is its attribute `denoiser`.
+
+    The arguments are those of `train_diffusion`, and `seed` decides the initial weights. The architecture of
+    `diffusion_weights` replaces the values that the packaged configs give `denoiser`. Any other value must agree.
+    """
+    model = _build(latents, denoiser, diffusion_weights, scheduler, scale_factor, quick_start, seed)
+    if problems := _conflicts(denoiser, model, diffusion_weights):
+        raise ValueError("\n".join(problems))
+    return model
+
+
+def _build(
+    latents: TrainingLatents,
+    denoiser: Callable[[], torch.nn.Module] | None,
+    weights: str | os.PathLike | None,
+    scheduler: Any,
+    scale_factor: float | None,
+    quick_start: bool,
+    seed: int,
+) -> DiffusionModel:
+    definition, device = define("denoiser", denoiser or MAISI_DENOISER), latents.runtime.device
+    channels = len(latents.first["image"])
+    torch.manual_seed(integer("seed", seed, 0))
+    if weights:
+        model = DiffusionModel.load(weights, denoiser, scheduler, device)
+        if definition.get("include_top_region_index_input") and "top_region_index" not in model.vectors:
+            raise ValueError(f"{weights} knows no body regions, and can't gain them. Leave body_region off.")
     else:
-        model = DiffusionModel(define("denoiser", denoiser), define_scheduler(scheduler or "rflow"), runtime.device)
+        model = DiffusionModel(definition, define_scheduler(scheduler or "rflow"), device)
+        model.label_dropout = 0.0
         if flag("quick_start", quick_start):
             quick_start_denoiser(model.denoiser)
-    first = training[0]
-    model.check_latents(autoencoder_id, len(first["image"]), cache_dir or weights)
-    for section, examples in (("training", training), ("validation", validation)):
-        if examples:
-            _check_examples(model, examples, [scan for scan in scans if section in scan.sections])
+    model.check_latents(latents.autoencoder_id, channels, latents.source)
+    if (model.modalities or model.published) and model.intensity_range != latents.intensity_range:
+        ranges = [each or "the modality's own" for each in (model.intensity_range, latents.intensity_range)]
+        logger.warning("%s was trained with the intensity range %s, but these latents have %s.", weights, *ranges)
+    model.autoencoder_id, model.intensity_range = latents.autoencoder_id, latents.intensity_range
+
+    for section in ("training", "validation"):  # Now, rather than at the step that draws the scan.
+        if dataset := latents.dataset(section):
+            dataset.require(*model.vectors)
+    for scan in latents.scans:
+        item = {**scan.fields, "source": scan.path, "spacing": [1] * 3, "modality": scan.checked_modality()}
+        model.conditions([item])
 
     if scale_factor is not None:
         model.set_scale_factor(scale_factor)
-    elif not diffusion_weights and not checkpoint_path(output_dir, DiffusionRecipe.name).exists():
-        model.set_scale_factor(latents(scale=True).scale_factor)
-    if model.modalities or not diffusion_weights:  # what a bare file was trained on stays unknown
-        seen = {scan.checked_modality() for scan in scans if "training" in scan.sections}
+    elif not weights and not latents.is_resumed:  # A checkpoint brings the factor that its run began with.
+        model.set_scale_factor(latents.scale_factor())
+    if model.modalities or not weights:  # What a bare file was trained on stays unknown.
+        seen = {scan.checked_modality() for scan in latents.scans if "training" in scan.sections}
         model.modalities = sorted(seen.union(model.modalities))
-    model.autoencoder_id = autoencoder_id
-    model.example = {
-        "size": first["padded_size"].tolist(),
-        "modality": first["modality"],
-        **{field: torch.as_tensor(first[field]).tolist() for field in ("spacing", *model.vectors)},
-    }
-    if flag("gradient_checkpointing", gradient_checkpointing):
-        enable_gradient_checkpointing(model.denoiser)
-
-    if runtime.layout.is_main:
-        logger.info("Latents for training: %d, for validation: %d.", len(training), len(validation))
-    return fit(DiffusionRecipe(model, loss, decode, scale_factor), training, validation, output_dir, loop, runtime)
+    return model
 
 
-def _check_examples(model: DiffusionModel, latents: LatentDataset | OnTheFlyDataset, scans: Sequence[Scan]) -> None:
-    """Raise now, rather than at some step, unless the denoiser can take every latent and its conditions."""
-    latents.require(*model.vectors)
-    for scan in scans:
-        model.conditions(
-            [{**scan.fields, "source": scan.path, "spacing": [1] * 3, "modality": scan.checked_modality()}]
-        )
-    for index, shape in enumerate(latents.shapes):
-        if any(length % model.multiple for length in shape):
-            raise ValueError(
-                f"The latent of {latents[index]['source']} has the size {list(shape)}, but the denoiser needs "
-                f"multiples of {model.multiple}. Give it fewer levels, or encode with `--grid maisi`."
-            )
+def _conflicts(denoiser: Any, model: DiffusionModel, weights: str | os.PathLike | None) -> list[str]:
+    """A message for each argument that the user gave the denoiser, and that the model doesn't have."""
+    edited = edited_arguments("denoiser", denoiser)
+    wanted = define("denoiser", partial(denoiser.func, **edited)) if edited else {}
+    own = model.definitions["denoiser"]
+    parameters = inspect.signature(class_of(own)).parameters
+    problems = []
+    for name in edited:
+        actual, cause = own.get(name, getattr(parameters.get(name), "default", None)), f"diffusion_weights, {weights}"
+        if name == "use_flash_attention":
+            actual, cause = model.scale_factor.is_cuda, f"the device, {model.scale_factor.device}"
+        if wanted[name] != actual:
+            problems.append(f"The denoiser's {name}={wanted[name]} conflicts with {cause}, which means {actual}.")
+    return problems

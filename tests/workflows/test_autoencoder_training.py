@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from monai.data import decollate_batch
 from monai.losses import PerceptualLoss
 from monai.transforms import RandFlip, RandShiftIntensity, Resize
 from monai.utils import optional_import
@@ -15,9 +16,8 @@ from torch.nn.functional import leaky_relu
 from monai_ext.data import Preprocessing
 from monai_ext.data.io.discovery import find_scans
 from monai_ext.networks import AutoencoderKlMaisi
+from monai_ext.training import RandomPatches, ResumableLoader
 from monai_ext.training.autoencoder import AutoencoderRecipe
-from monai_ext.training.batches import Batches
-from monai_ext.training.patches import RandomPatches
 from monai_ext.workflows import AutoencoderLosses, Runtime, train
 from tests.workflows import tiny
 from tests.workflows.tiny import AfterStep, loop, saved_weights
@@ -47,7 +47,7 @@ class Squared(torch.nn.MSELoss):
 def test_each_network_gets_the_gradient_of_its_own_loss_and_no_other():
     weights = {"kl_weight": 1e-3, "perceptual_weight": 0.3, "adversarial_weight": 0.1}
     losses = AutoencoderLosses(**weights, perceptual=Squared, discriminator=tiny.DISCRIMINATOR)
-    recipe, image = AutoencoderRecipe(tiny.AUTOENCODER(), losses), torch.rand(2, 1, 16, 16, 16)
+    recipe, image = AutoencoderRecipe(tiny.AUTOENCODER(), losses, tiny.DISCRIMINATOR()), torch.rand(2, 1, 16, 16, 16)
     autoencoder, discriminator = copy.deepcopy((recipe.autoencoder, recipe.discriminator))
     torch.manual_seed(0)
     total, figures = recipe([{"image": each} for each in image], step=1)
@@ -239,8 +239,11 @@ def test_fine_tuning_starts_from_the_weights(run, tmp_path):
 
 def test_patches_are_random_parts_of_the_scans_and_only_mr_gets_its_augmentation(datalist):
     scans = find_scans(datalist)[:2]
-    patches = RandomPatches(scans, Preprocessing(), 1, [8, 8, 16], [lambda x: x.add_(1)], [lambda x: x * 0 + 7])
-    batches = [Batches(patches, batch_size=2, seed=0)[number][0] for number in range(3)]
+    patches = RandomPatches(
+        scans, [8, 8, 16], augmentation=[lambda x: x.add_(1)], mr_augmentation=[lambda x: x * 0 + 7], scans_in_memory=1
+    )
+    loader = ResumableLoader(patches, batch_size=2)
+    batches = [decollate_batch(batch) for _ in range(3) for batch in loader]
     ct, mr = ([item["image"] for batch in batches for item in batch if item["source"] == str(s.path)] for s in scans)
     windows = Preprocessing()(scans[0])[0][0].unfold(0, 8, 1).unfold(1, 8, 1).unfold(2, 16, 1) + 1
     assert all((windows == patch).flatten(3).all(dim=-1).any() for patch in ct)
@@ -266,6 +269,7 @@ def no_weights():
         ({"patch_size": [16, 16]}, "patch_size must be"),
         ({"patch_size": 4, "losses": ADVERSARIAL}, "discriminator can't take.*adversarial_weight"),
         ({"autoencoder": partial(tiny.AUTOENCODER, in_channels=2)}, "in_channels=2"),
+        ({"autoencoder": partial(tiny.AUTOENCODER, in_channels=2, out_channels=2)}, r"a\.nii\.gz has 1 contrast\."),
         ({"autoencoder": torch.nn.Identity()}, "_mode_: callable"),
         ({"augmentation": [Resize([8, 8, 8])]}, "augmentation must keep patch_size"),
         ({"losses": AutoencoderLosses(perceptual_weight=1, perceptual=no_weights)}, "its weights.*perceptual_weight 0"),

@@ -43,7 +43,9 @@ def config_of(folder):
 
 def record_calls(model):
     calls = []
-    model.denoiser.register_forward_pre_hook(lambda _, args, kwargs: calls.append(kwargs), with_kwargs=True)
+    model.denoiser.register_forward_pre_hook(
+        lambda _, args, kwargs: calls.append({**dict(zip(["x"], args, strict=False)), **kwargs}), with_kwargs=True
+    )
     return calls
 
 

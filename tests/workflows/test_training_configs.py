@@ -2,6 +2,8 @@
 
 import csv
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -11,18 +13,17 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from monai.bundle import ConfigParser, ConfigWorkflow
+from monai.bundle import ConfigParser
 
 from monai_ext.data import Preprocessing
 from monai_ext.data.io.discovery import find_scans
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.networks.denoiser import MAISI_DENOISER, define
 from monai_ext.networks.weights.infer_config import IMAGE_CONFIG
-from monai_ext.training.batches import Batches
-from monai_ext.training.patches import RandomPatches
+from monai_ext.training import RandomPatches, ResumableLoader
 from monai_ext.workflows import evaluate
-from monai_ext.workflows.config import BUNDLE
 from tests.workflows import tiny
+from tests.workflows.configs import files, run_here
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -32,21 +33,10 @@ def datalist(tmp_path_factory):
     return tiny.write_scans(tmp_path_factory.mktemp("scans"))
 
 
-def files(names):
-    return [str(BUNDLE / "configs" / f"{name}.yaml") for name in names.split("+")]
-
-
 def parse(names, **keys):
     parser = ConfigParser(ConfigParser.load_config_files(files(names)))
     parser.update(keys)
     return parser.get_parsed_content
-
-
-def run_here(names, **keys):
-    keys = {key: str(value) if isinstance(value, Path) else value for key, value in keys.items()}
-    workflow = ConfigWorkflow(files(names), logging_file=False, workflow_type=None, **keys)
-    workflow.initialize()
-    return workflow.run()[0]
 
 
 def command(names, processes=1, **keys):
@@ -70,15 +60,17 @@ def test_the_defaults_are_nvidias_recipe():
     get = parse("train_diffusion")
     assert define("denoiser", get("denoiser")) == define("denoiser", MAISI_DENOISER)
     assert get("loop").learning_rate == 1e-5
+    get = parse("train_controlnet")
+    assert (get("loop").optimizer, get("loop").learning_rate, get("weighted_loss")) == (torch.optim.AdamW, 1e-5, 100)
+    assert {parse(name)("precision") for name in ("train", "train_diffusion", "train_controlnet")} == {"auto"}
 
 
 @pytest.mark.parametrize("size", [[32, 32, 32], [32, 32, 24]])
 def test_the_augmentation_varies_a_ct_without_doubling_it(size, datalist):
     get, scans = parse("train", patch_size=size), find_scans(datalist)[:1]
-    patches = RandomPatches(scans, Preprocessing(), 1, size, get("augmentation"), get("mr_augmentation"))
-    ratios = [item["image"].max().item() for item in Batches(patches, 24, seed=0)[0][0]] / Preprocessing()(scans[0])[
-        0
-    ].max().numpy()
+    patches = RandomPatches(scans, size, augmentation=get("augmentation"), scans_in_memory=1)
+    [batch] = ResumableLoader(patches, batch_size=24)
+    ratios = batch["image"].flatten(1).amax(dim=1) / Preprocessing()(scans[0])[0].max()
     assert 0.8 < ratios.min() < 0.97
     assert 1.03 < ratios.max() < 1.2
 
@@ -120,6 +112,7 @@ def test_the_whole_path(datalist, tmp_path):
         ("train", {}, "`dataset_dir` or `datalist` is missing"),
         ("evaluate", {"dataset_dir": "scans"}, "`weights` is missing"),
         ("train_diffusion", {}, "`cache_dir` or"),
+        ("train_controlnet", {"cache_dir": "cache"}, "`diffusion_weights` is missing"),
         ("sample", {"weights": "maisi-v1"}, "`diffusion_weights` is missing"),
     ],
 )
@@ -140,6 +133,32 @@ def test_a_process_that_was_killed_resumes_to_the_same_weights(datalist, tmp_pat
     assert torch.load(checkpoint)["step"] < 24
     resumed, whole = (run_here("train+small", output_dir=folder, **keys) for folder in (tmp_path, tmp_path / "whole"))
     torch.testing.assert_close(tiny.saved_weights(resumed), tiny.saved_weights(whole), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_sigterm_to_every_process_of_a_job_saves_the_step_and_ends_it(datalist, tmp_path):
+    keys = {"datalist": datalist, "output_dir": tmp_path, "max_steps": 10**6, "num_workers": 2}
+    keys["lr_schedule"] = f"$lambda step: step == 3 and open({str(tmp_path / 'ready')!r}, 'w').close() or 1.0"
+    with subprocess.Popen(command("train+tiny", **keys), start_new_session=True, stderr=subprocess.PIPE) as process:
+        try:
+            while not (tmp_path / "ready").exists() and process.poll() is None:
+                time.sleep(0.02)
+            os.killpg(process.pid, signal.SIGTERM)
+            _, errors = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert (process.returncode, b"Traceback" in errors) == (143, False)
+    step = torch.load(tmp_path / "checkpoints" / "autoencoder.pt")["step"]
+    assert step == len(tiny.curve(tmp_path, "autoencoder", "loss")) >= 3
+
+
+@pytest.mark.slow
+def test_a_nan_loss_ends_the_command_with_status_1(datalist, tmp_path):
+    keys = {"datalist": datalist, "output_dir": tmp_path, "num_workers": 1}
+    keys["reconstruction_loss"] = "$lambda result, image: result.sum() * torch.nan"
+    result = subprocess.run(command("train+tiny", **keys), capture_output=True, text=True, timeout=120)
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+    assert "error: The loss is NaN or infinite at step 1" in result.stderr
 
 
 @pytest.mark.net

@@ -62,6 +62,19 @@ def write_scans(folder):
     return folder / "datalist.json"
 
 
+def add_labels(datalist):
+    """Give each scan a label map: 1 above its median, and 5 in its brightest tenth. Returns the new datalist."""
+    sections = json.loads(datalist.read_text())
+    for entry in (entry for entries in sections.values() for entry in entries):
+        scan = nib.load(datalist.parent / entry["image"])
+        voxels = scan.get_fdata()
+        labels = np.choose(np.digitize(voxels, np.quantile(voxels, [0.5, 0.9]), right=True), [0, 1, 5])
+        entry["label"] = f"label_{entry['image']}"
+        nib.save(nib.Nifti1Image(labels.astype(np.uint8), scan.affine), datalist.parent / entry["label"])
+    datalist.with_name("labelled.json").write_text(json.dumps(sections))
+    return datalist.with_name("labelled.json")
+
+
 def loop(max_steps=2, *handlers, **options):
     return TrainingLoop(
         **{"max_steps": max_steps, "learning_rate": 1e-2, "handlers": handlers, "checkpoint_every": 100, **options}

@@ -1,4 +1,4 @@
-# An overlay for train.yaml and train_diffusion.yaml: networks that learn on a laptop's CPU, with nothing to download.
+# An overlay for the three training configs: networks that learn on a laptop's CPU, with nothing to download.
 #   python -m monai.bundle run --config_file "['configs/train.yaml', 'configs/small.yaml']" \
 #     --dataset_dir scans --modality ct --output_dir run
 
@@ -28,7 +28,7 @@ patch_size: 32
 validation_size: 96
 scans_in_memory: 16
 
-# For train_diffusion.yaml
+# For train_diffusion.yaml. A ControlNet takes its size from its denoiser.
 body_region: false
 denoiser:
   _target_: monai.apps.generation.maisi.networks.diffusion_model_unet_maisi.DiffusionModelUNetMaisi

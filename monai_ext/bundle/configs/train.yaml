@@ -6,7 +6,7 @@ dataset_dir: null
 datalist: null
 modality: null  # for scans whose datalist entry names none
 output_dir: null
-weights: null  # to fine-tune: a name, a folder or a weights file. It then takes the place of `autoencoder`.
+weights: null  # to fine-tune: a name, a folder or a weights file. They bring their own architecture.
 
 # `_mode_: callable` puts off building a network until the seed is set.
 autoencoder:
@@ -61,7 +61,8 @@ losses:
 # The patches. NVIDIA trains at 64 and then at 128: run again with --patch_size 128 and a higher max_steps.
 patch_size: 64
 validation_size: 128  # the box in the middle of each validation scan
-scans_in_memory: 0  # the others are read for every patch
+preprocessed_dir: "$str(@output_dir) + '/preprocessed'"  # keeps each scan at 4 bytes a voxel; null keeps none
+scans_in_memory: 0  # how many scans are kept in memory instead
 quarter_turns: "$0.5 if numpy.ptp(@patch_size) == 0 else 0.0"  # their probability; only a cube keeps its shape
 augmentation:
 - {_target_: monai.transforms.RandFlip, prob: 0.5, spatial_axis: 0}
@@ -81,12 +82,16 @@ mr_augmentation:
 
 spacing: null  # resample to this voxel size in mm
 grid: pad  # or maisi, for the resize that NVIDIA uses
+intensity_range: null  # the two values that become 0 and 1, in place of the modality's rule
+pad_to: 32  # sizes are padded to a multiple of this
 max_voxels: 8589934592  # 2048 x 2048 x 2048; larger scans are refused
 
 preprocessing:
   _target_: monai_ext.data.Preprocessing
   spacing: "@spacing"
   grid: "@grid"
+  intensity_range: "@intensity_range"
+  pad_to: "@pad_to"
   max_voxels: "@max_voxels"
 
 # The loop
@@ -102,7 +107,8 @@ seed: 0
 optimizer:
   _target_: torch.optim.Adam
   _mode_: callable
-handlers: []  # MONAI or ignite handlers of your own
+handlers: []  # MONAI or ignite handlers for the trainer
+val_handlers: []  # and for the evaluator
 
 loop:
   _target_: monai_ext.workflows.TrainingLoop
@@ -116,46 +122,111 @@ loop:
   num_workers: "@num_workers"
   seed: "@seed"
   optimizer: "@optimizer"
-  handlers: "@handlers"
 
 # How the network runs. None of these changes the results, except the precision.
 gradient_checkpointing: false
 num_splits: 1
+dim_split: null  # by default the longest axis
 ranks_per_volume: null
-precision: float32
+precision: auto  # float16 on CUDA and float32 elsewhere; a resumed run keeps the one that it had
 device: null
 
 runtime:
   _target_: monai_ext.workflows.Runtime
   num_splits: "@num_splits"
   ranks_per_volume: "@ranks_per_volume"
+  dim_split: "@dim_split"
   precision: "@precision"
   device: "@device"
 
-job:
-  _target_: monai_ext.workflows.train
-  _mode_: callable
-  inputs: "$@datalist or @dataset_dir"
-  dataset_dir: "@dataset_dir"
-  modality: "@modality"
-  output_dir: "@output_dir"
+# The objects. Handlers and overlays can refer to them, and an overlay can change or replace them.
+network:
+  _target_: monai_ext.workflows.build_autoencoder  # It passes any further arguments on to the autoencoder.
+  definition: "@autoencoder"
   weights: "@weights"
-  autoencoder: "@autoencoder"
   quick_start: "@quick_start"
-  losses: "@losses"
+  seed: "$@loop.seed"
   patch_size: "@patch_size"
-  validation_size: "@validation_size"
-  scans_in_memory: "@scans_in_memory"
+  runtime: "@runtime"
+network_optimizer:
+  _target_: "$@loop.optimizer"
+  params: "$@network.parameters()"
+  lr: "$@loop.learning_rate"
+discriminator_network:
+  _target_: "$@losses.discriminator"
+  _disabled_: "$not @losses.adversarial_weight"
+  _requires_: "@network"
+discriminator_optimizer:
+  _target_: "$@loop.optimizer"
+  _disabled_: "$@discriminator_network is None"
+  params: "$@discriminator_network and @discriminator_network.parameters()"
+  lr: "$@loop.learning_rate"
+
+scans:
+  _target_: monai_ext.workflows.list_training_scans
+  inputs: "$@datalist or @dataset_dir"
+  modality: "@modality"
+  dataset_dir: "@dataset_dir"
+  runtime: "@runtime"
+dataset:
+  _target_: monai_ext.training.RandomPatches
+  scans: "@scans"
+  patch_size: "@patch_size"
   augmentation: "@augmentation"
   mr_augmentation: "@mr_augmentation"
+  scans_in_memory: "@scans_in_memory"
   preprocessing: "@preprocessing"
-  loop: "@loop"
-  gradient_checkpointing: "@gradient_checkpointing"
+  channels: "$@network.config['in_channels']"
+  preprocessed_dir: "@preprocessed_dir"
+val_dataset:
+  _target_: monai_ext.training.CentralPatches
+  scans: "@scans"
+  size: "@validation_size"
+  multiple: "$@network.downsampling"
+  scans_in_memory: "$max(0, @scans_in_memory - sum('training' in scan.sections for scan in @scans))"
+  preprocessing: "@preprocessing"
+  channels: "$@network.config['in_channels']"
+  preprocessed_dir: "@preprocessed_dir"
+dataloader:
+  _target_: monai_ext.training.ResumableLoader
+  dataset: "@dataset"
+  batch_size: "$@loop.batch_size"
+  num_workers: "$@loop.num_workers"
+  seed: "$@loop.seed"
+evaluator:
+  _target_: monai_ext.training.LossEvaluator
+  dataset: "@val_dataset"
+  val_handlers: "@val_handlers"
+
+trainer:
+  _target_: monai_ext.training.AutoencoderTrainer
+  network: "@network"
+  discriminator: "@discriminator_network"
+  optimizer: "@network_optimizer"
+  discriminator_optimizer: "@discriminator_optimizer"
+  losses: "@losses"
+  train_data_loader: "@dataloader"
+  evaluator: "@evaluator"
+  train_handlers: "$[*@loop.handlers, *(@handlers or [])]"
+  output_dir: "@output_dir"
   runtime: "@runtime"
+  gradient_checkpointing: "@gradient_checkpointing"
+  max_steps: "$@loop.max_steps"
+  warmup_steps: "$@loop.warmup_steps"
+  lr_schedule: "$@loop.lr_schedule"
+  accumulation_steps: "$@loop.accumulation_steps"
+  checkpoint_every: "$@loop.checkpoint_every"
+  seed: "$@loop.seed"
+
+job:
+  _target_: "$@trainer.run"
+  _mode_: callable
 
 initialize:
 - _target_: monai_ext.workflows.check_keys
-  required: [[dataset_dir, datalist], output_dir]
+  required: [{dataloader: [dataset_dir, datalist]}, output_dir]
+- _target_: torch.manual_seed  # for a network of your own
+  seed: "$@loop.seed"
 run:
 - _target_: monai_ext.workflows.run_job
   job: "@job"

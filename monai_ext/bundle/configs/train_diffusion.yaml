@@ -3,7 +3,7 @@
 
 cache_dir: null
 output_dir: null
-diffusion_weights: null  # to fine-tune: a folder that this config wrote, or a file in NVIDIA's layout
+diffusion_weights: null  # to fine-tune: a name such as rflow-ct, a saved model's folder, or a file in NVIDIA's layout
 scale_factor: null  # by default that of diffusion_weights, or 1 / std of the latents
 
 # Only without a cache_dir: scans to encode on the fly. The keys are those of encode.yaml.
@@ -14,12 +14,16 @@ weights: null
 flips: []
 spacing: null  # resample to this voxel size in mm
 grid: pad  # or maisi, for the resize that NVIDIA uses
+intensity_range: null  # the two values that become 0 and 1, in place of the modality's rule
+pad_to: 32  # sizes are padded to a multiple of this
 max_voxels: 8589934592  # 2048 x 2048 x 2048; larger scans are refused
 
 preprocessing:
   _target_: monai_ext.data.Preprocessing
   spacing: "@spacing"
   grid: "@grid"
+  intensity_range: "@intensity_range"
+  pad_to: "@pad_to"
   max_voxels: "@max_voxels"
 
 body_region: false  # condition on each datalist entry's top_region_index and bottom_region_index
@@ -42,6 +46,7 @@ denoiser:
   include_bottom_region_index_input: "@body_region"
 quick_start: false  # initial weights for a training of a few hundred steps
 scheduler: null  # rflow, ddpm, or a component with `_mode_: callable`. By default that of diffusion_weights, or rflow.
+label_dropout: null  # so that the model can be guided: by default 0.1, or the one that a resumed run had
 loss:
   _target_: torch.nn.L1Loss
 
@@ -49,7 +54,8 @@ loss:
 max_steps: 100000
 learning_rate: 1.0e-5
 warmup_steps: 0
-lr_schedule: null  # a factor on the learning rate, such as "$lambda step: (1 - step / @max_steps) ** 2"
+lr_decay: null  # the power with which the rate falls to 0: by default 2, or the one that a resumed run had
+lr_schedule: null  # a factor on the rate in place of that decay, such as "$lambda step: 0.5 ** (step / 20000)"
 batch_size: 1  # on each replica
 accumulation_steps: 1
 checkpoint_every: null  # steps between validations and checkpoints: 1000, or a quarter of a shorter run
@@ -58,7 +64,8 @@ seed: 0
 optimizer:
   _target_: torch.optim.Adam
   _mode_: callable
-handlers: []  # MONAI or ignite handlers of your own
+handlers: []  # MONAI or ignite handlers for the trainer
+val_handlers: []  # and for the evaluator
 
 loop:
   _target_: monai_ext.workflows.TrainingLoop
@@ -72,17 +79,18 @@ loop:
   num_workers: "@num_workers"
   seed: "@seed"
   optimizer: "@optimizer"
-  handlers: "@handlers"
 
 # How the networks run. All but the checkpointing, the precision and the device concern only encoding on the fly.
 gradient_checkpointing: false
 num_splits: 1
+dim_split: null  # by default the longest axis
 ranks_per_volume: null
 max_memory: null
 scratch_dir: null
-precision: float32
+precision: auto  # float16 on CUDA and float32 elsewhere; a resumed run keeps the one that it had
 device: null
 compile: false
+window: null
 
 runtime:
   _target_: monai_ext.workflows.Runtime
@@ -90,34 +98,89 @@ runtime:
   ranks_per_volume: "$None if @cache_dir else @ranks_per_volume"
   max_memory: "@max_memory"
   scratch_dir: "@scratch_dir"
+  dim_split: "@dim_split"
   precision: "@precision"
   device: "@device"
   compile: "@compile"
+  window: "@window"
+
+# The objects. Handlers and overlays can refer to them, and an overlay can change or replace them.
+latents:
+  _target_: monai_ext.workflows.TrainingLatents
+  cache_dir: "@cache_dir"
+  inputs: "$@datalist or @dataset_dir"
+  weights: "@weights"
+  modality: "@modality"
+  dataset_dir: "@dataset_dir"
+  preprocessing: "@preprocessing"
+  flips: "@flips"
+  output_dir: "@output_dir"
+  runtime: "@runtime"
+diffusion_model:  # the denoiser with its scheduler and scale factor
+  _target_: monai_ext.workflows.build_diffusion_model
+  latents: "@latents"
+  denoiser: "@denoiser"
+  diffusion_weights: "@diffusion_weights"
+  scheduler: "@scheduler"
+  scale_factor: "@scale_factor"
+  quick_start: "@quick_start"
+  seed: "$@loop.seed"
+network: "$@diffusion_model.denoiser"  # To change it, edit `denoiser`.
+network_optimizer:
+  _target_: "$@loop.optimizer"
+  params: "$@network.parameters()"
+  lr: "$@loop.learning_rate"
+
+dataset:  # a LatentDataset or an OnTheFlyDataset, whose latents are unscaled
+  _target_: "$@latents.dataset"
+  section: training
+  transform: null
+val_dataset:
+  _target_: "$@latents.dataset"
+  section: validation
+  transform: null
+dataloader:
+  _target_: monai_ext.training.ResumableLoader
+  dataset: "@dataset"
+  batch_size: "$@loop.batch_size"
+  num_workers: "$@loop.num_workers if @cache_dir else 0"
+  seed: "$@loop.seed"
+evaluator:
+  _target_: monai_ext.training.LossEvaluator
+  dataset: "@val_dataset"
+  val_handlers: "@val_handlers"
+
+trainer:
+  _target_: monai_ext.training.DiffusionTrainer
+  model: "@diffusion_model"
+  optimizer: "@network_optimizer"
+  loss: "@loss"
+  label_dropout: "@label_dropout"
+  lr_decay: "@lr_decay"
+  scale_factor: "@scale_factor"
+  decode: "$@latents.decode"
+  train_data_loader: "@dataloader"
+  evaluator: "@evaluator"
+  train_handlers: "$[*@loop.handlers, *(@handlers or [])]"
+  output_dir: "@output_dir"
+  runtime: "@runtime"
+  gradient_checkpointing: "@gradient_checkpointing"
+  max_steps: "$@loop.max_steps"
+  warmup_steps: "$@loop.warmup_steps"
+  lr_schedule: "$@loop.lr_schedule"
+  accumulation_steps: "$@loop.accumulation_steps"
+  checkpoint_every: "$@loop.checkpoint_every"
+  seed: "$@loop.seed"
 
 job:
-  _target_: monai_ext.workflows.train_diffusion
+  _target_: "$@trainer.run"
   _mode_: callable
-  cache_dir: "@cache_dir"
-  output_dir: "@output_dir"
-  diffusion_weights: "@diffusion_weights"
-  scale_factor: "@scale_factor"
-  inputs: "$@datalist or @dataset_dir"
-  dataset_dir: "@dataset_dir"
-  modality: "@modality"
-  weights: "@weights"
-  flips: "@flips"
-  preprocessing: "@preprocessing"
-  denoiser: "@denoiser"
-  quick_start: "@quick_start"
-  scheduler: "@scheduler"
-  loss: "@loss"
-  loop: "@loop"
-  gradient_checkpointing: "@gradient_checkpointing"
-  runtime: "@runtime"
 
 initialize:
 - _target_: monai_ext.workflows.check_keys
   required: [[cache_dir, dataset_dir, datalist], output_dir]
+- _target_: torch.manual_seed  # for a network of your own
+  seed: "$@loop.seed"
 run:
 - _target_: monai_ext.workflows.run_job
   job: "@job"

@@ -1,0 +1,142 @@
+# Train a ControlNet by NVIDIA's recipe, into output_dir/controlnet. The same command resumes a stopped run.
+#   python -m monai.bundle run --config_file configs/train_controlnet.yaml \
+#     --cache_dir cache --diffusion_weights run/diffusion --output_dir run
+
+cache_dir: null  # Each scan in it needs a `label` in its datalist entry.
+diffusion_weights: null  # the model to steer: a name such as rflow-ct, a folder, or a file in NVIDIA's layout
+output_dir: null
+controlnet_weights: null  # to fine-tune: a name, a folder or a file. By default it starts from the denoiser's weights.
+dataset_dir: null  # where the label maps' relative paths start, if they have moved since the scans were encoded
+quick_start: false  # initial weights for a training of a few hundred steps
+
+# Only for diffusion_weights in NVIDIA's layout that aren't of a published architecture. As in train_diffusion.yaml.
+denoiser: null
+scheduler: null
+
+weighted_loss_label: []  # labels whose voxels count more in the loss, such as those of small tumours
+weighted_loss: 100  # how many times more they count
+loss:
+  _target_: torch.nn.L1Loss
+  reduction: none
+
+# The loop
+max_steps: 100000
+learning_rate: 1.0e-5
+warmup_steps: 0
+lr_decay: null  # the power with which the rate falls to 0: by default 2, or the one that a resumed run had
+lr_schedule: null  # a factor on the rate in place of that decay, such as "$lambda step: 0.5 ** (step / 20000)"
+batch_size: 1  # on each replica
+accumulation_steps: 1
+checkpoint_every: null  # steps between validations and checkpoints: 1000, or a quarter of a shorter run
+num_workers: 4
+seed: 0
+optimizer:
+  _target_: torch.optim.AdamW
+  _mode_: callable
+handlers: []  # MONAI or ignite handlers for the trainer
+val_handlers: []  # and for the evaluator
+
+loop:
+  _target_: monai_ext.workflows.TrainingLoop
+  max_steps: "@max_steps"
+  learning_rate: "@learning_rate"
+  warmup_steps: "@warmup_steps"
+  lr_schedule: "@lr_schedule"
+  batch_size: "@batch_size"
+  accumulation_steps: "@accumulation_steps"
+  checkpoint_every: "@checkpoint_every"
+  num_workers: "@num_workers"
+  seed: "@seed"
+  optimizer: "@optimizer"
+
+# How the networks run
+gradient_checkpointing: false
+precision: auto  # float16 on CUDA and float32 elsewhere; a resumed run keeps the one that it had
+device: null
+
+runtime:
+  _target_: monai_ext.workflows.Runtime
+  precision: "@precision"
+  device: "@device"
+
+# The objects. Handlers and overlays can refer to them, and an overlay can change or replace them.
+latents:
+  _target_: monai_ext.workflows.TrainingLatents
+  cache_dir: "@cache_dir"
+  dataset_dir: "@dataset_dir"
+  runtime: "@runtime"
+diffusion_model:  # It stays frozen.
+  _target_: monai_ext.workflows.build_diffusion_model
+  latents: "@latents"
+  diffusion_weights: "@diffusion_weights"
+  denoiser: "@denoiser"
+  scheduler: "@scheduler"
+controlnet:  # Its architecture follows from the denoiser's.
+  _target_: monai_ext.workflows.build_controlnet
+  latents: "@latents"
+  diffusion_model: "@diffusion_model"
+  controlnet_weights: "@controlnet_weights"
+  quick_start: "@quick_start"
+  seed: "$@loop.seed"
+network: "$@controlnet.network"
+network_optimizer:
+  _target_: "$@loop.optimizer"
+  params: "$@network.parameters()"
+  lr: "$@loop.learning_rate"
+
+load_label:
+  _target_: monai_ext.data.LoadAlignedLabeld
+  dataset_dir: "@dataset_dir"
+dataset:  # a LatentDataset whose latents are unscaled
+  _target_: "$@latents.dataset"
+  section: training
+  transform: "@load_label"
+val_dataset:
+  _target_: "$@latents.dataset"
+  section: validation
+  transform: "@load_label"
+dataloader:
+  _target_: monai_ext.training.ResumableLoader
+  dataset: "@dataset"
+  batch_size: "$@loop.batch_size"
+  num_workers: "$@loop.num_workers"
+  seed: "$@loop.seed"
+evaluator:
+  _target_: monai_ext.training.LossEvaluator
+  dataset: "@val_dataset"
+  val_handlers: "@val_handlers"
+
+trainer:
+  _target_: monai_ext.training.ControlNetTrainer
+  controlnet: "@controlnet"
+  diffusion_model: "@diffusion_model"
+  optimizer: "@network_optimizer"
+  loss: "@loss"
+  weighted_loss_label: "@weighted_loss_label"
+  weighted_loss: "@weighted_loss"
+  lr_decay: "@lr_decay"
+  train_data_loader: "@dataloader"
+  evaluator: "@evaluator"
+  train_handlers: "$[*@loop.handlers, *(@handlers or [])]"
+  output_dir: "@output_dir"
+  runtime: "@runtime"
+  gradient_checkpointing: "@gradient_checkpointing"
+  max_steps: "$@loop.max_steps"
+  warmup_steps: "$@loop.warmup_steps"
+  lr_schedule: "$@loop.lr_schedule"
+  accumulation_steps: "$@loop.accumulation_steps"
+  checkpoint_every: "$@loop.checkpoint_every"
+  seed: "$@loop.seed"
+
+job:
+  _target_: "$@trainer.run"
+  _mode_: callable
+
+initialize:
+- _target_: monai_ext.workflows.check_keys
+  required: [cache_dir, diffusion_weights, output_dir]
+- _target_: torch.manual_seed  # for a network of your own
+  seed: "$@loop.seed"
+run:
+- _target_: monai_ext.workflows.run_job
+  job: "@job"

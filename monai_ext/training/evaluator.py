@@ -1,0 +1,81 @@
+"""The engine that measures a trainer's loss on held-out examples."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+import torch
+from ignite.engine import Events
+from monai.engines import Evaluator
+from monai.utils import ensure_tuple
+
+from monai_ext.training.batches import derive_seed, read_example
+from monai_ext.training.recipe import DivergedError, Figures
+
+if TYPE_CHECKING:
+    from monai_ext.training.trainer import ResumableTrainer
+
+__all__ = ["LossEvaluator"]
+
+
+class LossEvaluator(Evaluator):
+    """
+    A MONAI evaluator for the trainer that it is given to. Its key metric is `validation_loss`, and lower is better.
+
+    The replicas share the examples out, and all get the mean. Each example gets the same noise in every run, so that
+    the losses can be compared.
+
+    Args:
+        dataset: the held-out examples, as the trainer's dataset gives them. It may be empty.
+        val_handlers: MONAI or ignite handlers to attach, such as `EarlyStopHandler`.
+    """
+
+    def __init__(self, dataset: Any, val_handlers: Sequence[Any] = ()) -> None:
+        super().__init__("cpu", [], decollate=False)
+        self.dataset, self.handlers = dataset, ensure_tuple(val_handlers or ())
+        self.state.key_metric_name, self.state.best_metric = "validation_loss", math.inf
+        self._trainer: ResumableTrainer | None = None
+        self._losses: dict[int, tuple[str, float]] = {}
+        self.add_event_handler(Events.EPOCH_STARTED, lambda: self._losses.clear())
+        self.add_event_handler(Events.EPOCH_COMPLETED, self._average)
+        self._register_handlers(self.handlers)
+
+    @property
+    def trainer(self) -> ResumableTrainer:
+        """The trainer whose loss this measures."""
+        if self._trainer is None:
+            raise ValueError("A LossEvaluator runs only once it has been given to a trainer, as its `evaluator`.")
+        return self._trainer
+
+    def set_trainer(self, trainer: ResumableTrainer) -> None:
+        """The trainer calls this itself."""
+        layout = trainer.runtime.layout
+        # Every replica takes the same number of iterations, so that all fire the same events.
+        rounds = math.ceil(len(self.dataset) / layout.num_replicas)
+        self.data_loader = range(layout.replica, rounds * layout.num_replicas, layout.num_replicas)
+        self.state.epoch_length, self.state.device = rounds, trainer.state.device
+        self._trainer, self.logger = trainer, trainer.logger
+
+    @torch.no_grad()
+    def _iteration(self, engine: Any, batchdata: Any) -> Figures:
+        if (index := batchdata) >= len(self.dataset):
+            return Figures()
+        torch.manual_seed(derive_seed(index))
+        items = read_example(self.dataset, index, derive_seed(index))
+        with self.trainer.runtime.autocast():
+            loss = fmean(map(self.trainer.recipe.eval().validate, items))
+        self._losses[index] = (items[0]["source"], loss)
+        return Figures(loss=loss)
+
+    def _average(self) -> None:
+        gathered = self.trainer.runtime.layout.collect(self._losses)
+        results = {index: result for of_rank in gathered for index, result in of_rank.items()}.values()
+        if bad := [source for source, loss in results if not math.isfinite(loss)]:
+            step = self.trainer.state.iteration
+            raise DivergedError(f"The validation loss is NaN or infinite after step {step}, on {', '.join(bad)}.")
+        mean = self.state.metrics["validation_loss"] = fmean(loss for _, loss in results)
+        if mean < self.state.best_metric:
+            self.state.best_metric, self.state.best_metric_epoch = mean, self.state.epoch

@@ -1,0 +1,87 @@
+"""The learning rate of each step: from the built-in schedule, or from a scheduler of the user's."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from monai.handlers import LrScheduleHandler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+__all__: list[str] = []
+
+logger = logging.getLogger(__name__)
+
+
+class LearningRates:
+    """
+    Sets the rates of the optimisers, except those that have a scheduler or whose rate something else has changed.
+
+    Args:
+        optimizers: the optimisers by name. The rates that they have now are the ones after the warm-up.
+        schedule: gives the rate of a step from that rate.
+        handlers: the user's handlers, among which the `LrScheduleHandler`s are looked for.
+    """
+
+    def __init__(
+        self, optimizers: Mapping[str, Optimizer], schedule: Callable[[float, int], float], handlers: Sequence[Any]
+    ) -> None:
+        self.optimizers, self.schedule = optimizers, schedule
+        self.schedulers: list[Any] = [each.lr_scheduler for each in handlers if isinstance(each, LrScheduleHandler)]
+        self._base = {name: _rates(optimizer) for name, optimizer in optimizers.items()}
+        self._last = dict(self._base)  # Only for the optimisers that are still on the built-in schedule.
+
+    def apply(self, step: int) -> None:
+        """Set the rates for this step."""
+        for name, last in list(self._last.items()):
+            optimizer = self.optimizers[name]
+            if _rates(optimizer) != last or self._has_scheduler(optimizer):
+                logger.info("Your scheduler sets the %s's learning rate, so it has no other warm-up or decay.", name)
+                del self._last[name]
+            else:
+                self._last[name] = [self.schedule(rate, step) for rate in self._base[name]]
+                _set_rates(optimizer, self._last[name])
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        """How far each of the user's schedulers has come."""
+        return [
+            {"class": type(scheduler).__name__, "steps": scheduler.last_epoch}
+            if _counts_steps(scheduler)
+            else {"class": type(scheduler).__name__, "state": scheduler.state_dict(), "lr": _rates(scheduler.optimizer)}
+            for scheduler in self.schedulers
+        ]
+
+    def load_state_dict(self, states: Sequence[Mapping[str, Any]]) -> None:
+        """Bring the schedulers to where they were. One that is new, or of another class, starts from its beginning."""
+        for scheduler, saved in zip(self.schedulers, states, strict=False):
+            if saved["class"] != type(scheduler).__name__:
+                continue
+            if "state" in saved:
+                scheduler.load_state_dict(saved["state"])
+                _set_rates(scheduler.optimizer, saved["lr"])
+                continue
+            # Stepping it, unlike loading its state, leaves its arguments as they are configured now.
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                for _ in range(saved["steps"] - scheduler.last_epoch):
+                    scheduler.step()
+
+    def _has_scheduler(self, optimizer: Optimizer) -> bool:
+        is_marked = "initial_lr" in optimizer.param_groups[0]  # PyTorch's schedulers leave this key.
+        return is_marked or any(scheduler.optimizer is optimizer for scheduler in self.schedulers)
+
+
+def _counts_steps(scheduler: Any) -> bool:
+    return hasattr(scheduler, "last_epoch") and not isinstance(scheduler, ReduceLROnPlateau)
+
+
+def _rates(optimizer: Optimizer) -> list[float]:
+    return [float(group["lr"]) for group in optimizer.param_groups]
+
+
+def _set_rates(optimizer: Optimizer, rates: Sequence[float]) -> None:
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        group["lr"] = rate

@@ -1,0 +1,127 @@
+"""Training a ControlNet on the latents of a cache and on their label maps."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from monai_ext.data import LoadAlignedLabeld
+from monai_ext.data.io.datalist import locate
+from monai_ext.networks.controlnet import ControlNetModel
+from monai_ext.networks.diffusion_model import DiffusionModel
+from monai_ext.training import ControlNetTrainer
+from monai_ext.training.initialization import quick_start_controlnet
+from monai_ext.training.loop import TrainingLoop, trainer_arguments
+from monai_ext.utils.arguments import flag, integer
+from monai_ext.workflows.diffusion_training import build_diffusion_model
+from monai_ext.workflows.runtime import Runtime
+from monai_ext.workflows.training_latents import TrainingLatents
+
+__all__ = ["build_controlnet", "train_controlnet"]
+
+
+def train_controlnet(
+    output_dir: str | os.PathLike,
+    loop: TrainingLoop,
+    *,
+    cache_dir: str | os.PathLike,
+    diffusion_weights: str | os.PathLike,
+    controlnet_weights: str | os.PathLike | None = None,
+    dataset_dir: str | os.PathLike | None = None,
+    denoiser: Callable[[], torch.nn.Module] | None = None,
+    scheduler: Any = None,
+    quick_start: bool = False,
+    weighted_loss_label: Sequence[int] = (),
+    weighted_loss: float = 100.0,
+    lr_decay: float | None = None,
+    gradient_checkpointing: bool = False,
+    runtime: Runtime | None = None,
+) -> Path:
+    """
+    Train a ControlNet, or resume its training. Returns `output_dir/controlnet`, for `sample`'s `controlnet_weights`.
+
+    Args:
+        output_dir: gets the models, the checkpoint and the TensorBoard logs.
+        loop: how long and how fast to train.
+        cache_dir: the latent cache. Each scan in it needs a `label` in its datalist entry.
+        diffusion_weights: the model to steer: a published one's name, a folder, or a file in NVIDIA's layout.
+        controlnet_weights: a ControlNet to fine-tune, given in the same ways. By default it starts from the denoiser.
+        dataset_dir: the folder that the label maps' relative paths start from. By default it is that of the scans.
+        denoiser: the denoiser's class with its arguments, for a file that isn't of a published architecture.
+        scheduler: `"rflow"` or `"ddpm"`, for a file that doesn't name its scheduler.
+        quick_start: give a new ControlNet initial weights from which it learns much more in a few hundred steps.
+        weighted_loss_label: the labels whose voxels count more in the loss, such as those of small tumours.
+        weighted_loss: how many times more they count.
+        lr_decay: the power with which the learning rate falls towards 0. By default it is 2, unless the loop has an
+            `lr_schedule`, and a resumed run keeps the one that it had.
+        gradient_checkpointing: recompute each block in the backward pass, to save memory.
+        runtime: how to run the networks. By default it is `Runtime()`.
+    """
+    if not diffusion_weights:
+        raise ValueError("train_controlnet needs diffusion_weights, the model that the ControlNet is to steer.")
+    latents = TrainingLatents(cache_dir, dataset_dir=dataset_dir, runtime=runtime)
+    model = build_diffusion_model(latents, denoiser=denoiser, diffusion_weights=diffusion_weights, scheduler=scheduler)
+    controlnet = build_controlnet(
+        latents, model, controlnet_weights=controlnet_weights, quick_start=quick_start, seed=loop.seed
+    )
+    load_label = LoadAlignedLabeld(dataset_dir=dataset_dir)
+    training, validation = (latents.dataset(section, load_label) for section in ("training", "validation"))
+    return ControlNetTrainer(
+        controlnet,
+        model,
+        output_dir=output_dir,
+        runtime=latents.runtime,
+        weighted_loss_label=weighted_loss_label,
+        weighted_loss=weighted_loss,
+        lr_decay=lr_decay,
+        gradient_checkpointing=gradient_checkpointing,
+        **trainer_arguments(loop, controlnet.network, training, validation),
+    ).run()
+
+
+def build_controlnet(
+    latents: TrainingLatents,
+    diffusion_model: DiffusionModel,
+    *,
+    controlnet_weights: str | os.PathLike | None = None,
+    quick_start: bool = False,
+    seed: int = 0,
+) -> ControlNetModel:
+    """
+    A ControlNet for this model and these latents. MONAI's `ControlNetMaisi` is its attribute `network`.
+
+    The arguments are those of `train_controlnet`, and `seed` decides the weights that the denoiser doesn't give.
+    """
+    _check_label_maps(latents)
+    downsampling = int(latents.first["padded_size"][0]) // latents.first["image"].shape[1]
+    torch.manual_seed(integer("seed", seed, 0))
+    if not controlnet_weights:
+        controlnet = ControlNetModel.from_denoiser(diffusion_model, downsampling)
+        if flag("quick_start", quick_start):
+            quick_start_controlnet(controlnet.network)
+        return controlnet
+    controlnet = ControlNetModel.load(
+        controlnet_weights, diffusion_model.definitions["denoiser"], latents.runtime.device
+    )
+    controlnet.check_partner(diffusion_model, downsampling)
+    controlnet.belong_to(diffusion_model)
+    controlnet.labels = []  # It may learn others now, so sampling can no longer tell which labels it knows.
+    return controlnet
+
+
+def _check_label_maps(latents: TrainingLatents) -> None:
+    """Raise now, rather than at the step that draws the scan, unless each scan's label map exists."""
+    for section in ("training", "validation"):
+        if dataset := latents.dataset(section):
+            dataset.require("label")
+    for scan in latents.scans:
+        if not isinstance(label := scan.fields["label"], str):
+            raise ValueError(f"The label of {scan.path} is {label!r}, but it must be the path of a label map.")
+        if not (path := locate(label, Path(latents.dataset_dir or scan.dataset_dir or ""))).exists():
+            raise FileNotFoundError(
+                f"{path}, the label map of {scan.path}, doesn't exist. If the label maps have moved, set dataset_dir."
+            )

@@ -1,0 +1,118 @@
+"""Where the latents of a training come from."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import os
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from monai.transforms import Compose
+
+from monai_ext.data import LatentCache, LatentDataset, OnTheFlyDataset, Preprocessing
+from monai_ext.data.io.discovery import Inputs
+from monai_ext.networks.weights.state_dicts import weights_id
+from monai_ext.training.checkpoints import checkpoint_path, read_checkpoint
+from monai_ext.training.diffusion import DiffusionRecipe
+from monai_ext.workflows.preflight import list_scans, load_autoencoder
+from monai_ext.workflows.runtime import Runtime
+
+__all__ = ["TrainingLatents"]
+
+logger = logging.getLogger(__name__)
+
+
+class TrainingLatents:
+    """
+    The latents of a cache, or of scans that are encoded on the fly. The arguments are those of `train_diffusion`.
+
+    Attributes:
+        scans: the scans of the sections `training` and `validation`.
+        autoencoder_id: the `weights_id` of the autoencoder that makes the latents.
+        intensity_range: the intensities that became 0 and 1, unless the modality's rule chose them.
+        decode: turns a latent into an image. With a cache it is None, because no autoencoder is loaded.
+        source: the cache or the autoencoder, for messages.
+        is_resumed: whether `output_dir` has the checkpoint of a diffusion model.
+    """
+
+    def __init__(
+        self,
+        cache_dir: str | os.PathLike | None = None,
+        *,
+        inputs: Inputs | None = None,
+        weights: str | os.PathLike | None = None,
+        modality: str | None = None,
+        dataset_dir: str | os.PathLike | None = None,
+        preprocessing: Preprocessing | None = None,
+        flips: Sequence[str] = (),
+        output_dir: str | os.PathLike | None = None,
+        runtime: Runtime | None = None,
+    ) -> None:
+        self.runtime, self.source, self.dataset_dir = runtime or Runtime(), cache_dir or weights, dataset_dir
+        checkpoint = checkpoint_path(output_dir, DiffusionRecipe.name) if output_dir else None
+        self.is_resumed = checkpoint is not None and checkpoint.exists()
+        self.decode: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self._open: Callable[..., Any]
+        if cache_dir:
+            cache = LatentCache(cache_dir)
+            scans = [entry.scan for entry in cache.entries().values()]
+            self._open, self.autoencoder_id = partial(LatentDataset, cache), cache.settings.weights
+            described = cache.settings.preprocessing
+        elif inputs and weights:
+            if checkpoint and (saved := read_checkpoint(checkpoint)):
+                self.runtime = self.runtime.continuing(saved["settings"]["precision"])
+            scans, preprocessing = list_scans(inputs, modality, dataset_dir), preprocessing or Preprocessing()
+            vae = load_autoencoder(self.runtime, weights, preprocessing, scans)
+            self._open = partial(
+                OnTheFlyDataset,
+                inputs,
+                partial(self.runtime.encode, vae),
+                modality=modality,
+                dataset_dir=dataset_dir,
+                preprocessing=preprocessing,
+                flips=flips,
+                downsampling=vae.downsampling,
+            )
+            self.autoencoder_id, self.decode = weights_id(vae), partial(self.runtime.decode, vae)
+            described = preprocessing.describe()
+        else:
+            raise ValueError("The training needs a cache_dir, or else scans and the autoencoder's weights.")
+        self.intensity_range: list[float] | None = described.get("intensity_range")
+        self.scans = [scan for scan in scans if {"training", "validation"} & {*scan.sections}]
+        self._datasets = {"training": self._open(section="training", scale=False)}
+        by_contrasts = {len(scan.checked_modalities()): scan.path for scan in self.scans}
+        if len(by_contrasts) > 1:
+            examples = " and ".join(f"{path} has {count}" for count, path in by_contrasts.items())
+            raise ValueError(f"One model can't learn from scans with different numbers of contrasts: {examples}.")
+        if self.runtime.layout.is_main:
+            counts = [len(self.dataset(section)) for section in ("training", "validation")]
+            logger.info("Latents for training: %d, for validation: %d.", *counts)
+
+    def dataset(self, section: str = "training", transform: Callable | None = None) -> Any:
+        """
+        The unscaled latents of a section, as a `LatentDataset` or an `OnTheFlyDataset`.
+
+        Args:
+            section: the section of the datalist. If there is no section `validation`, the result is an empty list.
+            transform: MONAI dictionary transforms for each item.
+        """
+        if section == "validation" and section not in self._datasets["training"].sections:
+            return []
+        if section not in self._datasets:
+            self._datasets[section] = self._open(section=section, scale=False)
+        dataset = copy.copy(self._datasets[section])  # Opening it again would read the header of every entry.
+        if transform is not None:
+            dataset.transform = Compose(transform)
+        return dataset
+
+    def scale_factor(self) -> float:
+        """1 / std over all the latents. Without a cache, this encodes every scan."""
+        return self._open(scale=True).scale_factor
+
+    @cached_property
+    def first(self) -> dict[str, Any]:
+        """The first item for training."""
+        return self._datasets["training"][0]

@@ -1,0 +1,33 @@
+"""Running bundle configs in this process. `train+tiny` names a config and an overlay, and `v1/train` a released one."""
+
+from copy import deepcopy
+from pathlib import Path
+
+from monai.bundle import ConfigWorkflow
+
+from monai_ext.workflows.config import BUNDLE
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+RELEASED = FIXTURES / "configs_v1"
+
+
+def files(names):
+    def file(name):
+        if name == "tiny":
+            return RELEASED / "overlay.yaml"
+        return RELEASED / f"{name[3:]}.yaml" if name.startswith("v1/") else BUNDLE / "configs" / f"{name}.yaml"
+
+    return [str(file(name)) for name in names.split("+")]
+
+
+def start(names, **keys):
+    """The workflow, initialised. The keys act as a last overlay does."""
+    keys = {key: str(value) if isinstance(value, Path) else deepcopy(value) for key, value in keys.items()}
+    meta_file = str(BUNDLE / "configs" / "metadata.json")
+    workflow = ConfigWorkflow(files(names), meta_file, logging_file=False, workflow_type=None, **keys)
+    workflow.initialize()
+    return workflow
+
+
+def run_here(names, **keys):
+    return start(names, **keys).run()[0]

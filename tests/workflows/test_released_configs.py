@@ -1,0 +1,95 @@
+"""The configs and overlays of the first release, and the runs that they began."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import yaml
+
+from monai_ext.workflows import Runtime, encode
+from monai_ext.workflows import runtime as runtime_module
+from monai_ext.workflows.config import BUNDLE
+from tests.workflows import tiny
+from tests.workflows.configs import FIXTURES, RELEASED, run_here, start
+
+WEIGHTS = FIXTURES / "autoencoder_v1"
+
+
+@pytest.fixture(scope="module")
+def datalist(tmp_path_factory):
+    return tiny.write_scans(tmp_path_factory.mktemp("scans"))
+
+
+@pytest.fixture(scope="module")
+def cache(datalist):
+    encode(datalist, WEIGHTS, datalist.with_name("cache"))
+    return datalist.with_name("cache")
+
+
+def released_checkpoint(folder, name):
+    (folder / "checkpoints").mkdir(parents=True)
+    shutil.copyfile(FIXTURES / f"{name}_checkpoint_v1.pt", folder / "checkpoints" / f"{name}.pt")
+
+
+@pytest.mark.parametrize("version", ["v1/", ""])
+@pytest.mark.parametrize(("config", "name"), [("train", "autoencoder"), ("train_diffusion", "diffusion")])
+def test_a_released_run_goes_on_as_it_did_in_that_release(version, config, name, datalist, cache, tmp_path):
+    released_checkpoint(tmp_path, name)
+    data = {"datalist": datalist} if config == "train" else {"cache_dir": cache}
+    assert run_here(f"{version}{config}+tiny", output_dir=tmp_path, **data) == tmp_path / name
+    for tag, expected in json.loads((RELEASED / "resumed_curves.json").read_text())[name].items():
+        assert tiny.curve(tmp_path, name, tag) == pytest.approx(expected, rel=1e-3), tag
+    settings = torch.load(tmp_path / "checkpoints" / f"{name}.pt")["settings"]
+    assert (settings["lr_decay"], settings.get("label_dropout", 0)) == (0, 0)
+
+
+def test_the_new_config_starts_a_run_as_the_released_one_does(datalist, tmp_path):
+    keys = {"datalist": datalist, "max_steps": 1, "adversarial_weight": 0.1, "adversarial_start": 0}
+    keys |= {"discriminator::channels": 2, "discriminator::num_layers_d": 1, "losses::kl_weight": 1e-3}
+    old, new = (run_here(f"{v}train+tiny", output_dir=tmp_path / str(len(v)), **keys) for v in ("v1/", ""))
+    torch.testing.assert_close(tiny.saved_weights(new), tiny.saved_weights(old), rtol=0, atol=0)
+
+
+def test_no_key_has_left_a_config():
+    for file in set(RELEASED.glob("*.yaml")) - {RELEASED / "overlay.yaml"}:
+        released, packaged = (yaml.safe_load(each.read_bytes()) for each in (file, BUNDLE / "configs" / file.name))
+        assert released.keys() <= packaged.keys(), file.name
+
+
+@pytest.mark.slow
+def test_every_released_config_runs(datalist, tmp_path):
+    scans, weights = {"datalist": datalist}, {"weights": tmp_path / "autoencoder"}
+    run_here("v1/train+v1/small", **scans, output_dir=tmp_path, max_steps=1, patch_size=16, validation_size=8)
+    run_here("train+v1/small", **scans, output_dir=tmp_path, max_steps=2, patch_size=16, validation_size=8)
+    assert len(tiny.curve(tmp_path, "autoencoder", "loss")) == 2
+    assert len(run_here("v1/evaluate", **scans, **weights, output_dir=tmp_path)) == 1
+    assert len(run_here("v1/inference", **scans, **weights, output_dir=tmp_path / "inference").done) == 4
+    run_here("v1/encode", **scans, **weights, cache_dir=tmp_path / "cache")
+    assert len(run_here("v1/decode", **weights, cache_dir=tmp_path / "cache", output_dir=tmp_path / "decode").done) == 4
+    model = run_here("v1/train_diffusion+v1/small", cache_dir=tmp_path / "cache", output_dir=tmp_path, max_steps=1)
+    [scan] = run_here("v1/sample", **weights, diffusion_weights=model, output_dir=tmp_path / "new", inference_steps=1)
+    assert scan.is_file()
+
+
+def test_auto_keeps_the_precision_of_a_run(datalist, tmp_path, monkeypatch):
+    def precision_of(folder, steps, **keys):
+        workflow = start("train_diffusion+tiny", output_dir=tmp_path / folder, max_steps=steps, **live, **keys)
+        workflow.run()
+        [used] = {workflow.parser.get_parsed_content(name).runtime.precision for name in ("latents", "trainer")}
+        return used
+
+    # As on CUDA, `auto` means 16 bits here.
+    choose = runtime_module._choose_precision
+    monkeypatch.setattr(
+        runtime_module, "_choose_precision", lambda name, device: choose(name.replace("auto", "bfloat16"), device)
+    )
+    assert Runtime(precision="auto").precision == "bfloat16"
+    (tmp_path / "list.json").write_text(json.dumps([str(datalist.with_name("a.nii.gz"))]))
+    live = {"datalist": tmp_path / "list.json", "modality": "ct", "weights": WEIGHTS}
+    released_checkpoint(tmp_path / "released", "diffusion")
+    assert precision_of("released", 3) == "float32"
+    assert precision_of("new", 1) == "bfloat16"
+    monkeypatch.undo()
+    assert precision_of("new", 2) == "bfloat16"
+    assert precision_of("new", 2, precision="float32") == "float32"
