@@ -251,12 +251,17 @@ class DiffusionModel(nn.Module):
             if guidance_scale:
                 predict = Guidance(predict, guidance_scale, one_batch=device.type == "cuda")
 
-            # The scheduler's steps stay on the CPU, so that a seed gives DDPM the same noise on every device.
+            # The scheduler's steps stay on the CPU, so that a seed gives DDPM the same noise on every device. They
+            # run outside the CPU's autocast, which refuses the float16 timesteps of rectified flow.
+            autocast = torch.autocast("cpu", torch.get_autocast_dtype("cpu"), enabled=torch.is_autocast_enabled("cpu"))
+
             def predict_on_device(x: torch.Tensor, timesteps: torch.Tensor, **_: Any) -> torch.Tensor:
-                return predict(x.to(device), timesteps=timesteps.to(device), **conditions).cpu()
+                with autocast:
+                    return predict(x.to(device), timesteps=timesteps.to(device), **conditions).cpu()
 
             start, scheduler = convert_to_tensor(noise).to("cpu", torch.float32), self.scheduler_for(size, steps)
-            latent = self.inferer.sample(start, predict_on_device, scheduler, verbose=progress)
+            with torch.autocast("cpu", enabled=False):
+                latent = self.inferer.sample(start, predict_on_device, scheduler, verbose=progress)
         return latent.to(device) / self.scale_factor
 
     def scheduler_for(self, size: Sequence[int], steps: int | None) -> Any:

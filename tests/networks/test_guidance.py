@@ -46,3 +46,14 @@ def test_both_halves_run_as_one_batch_while_they_fit(room, batches):
     for _ in range(2):
         assert guided(torch.tensor([2.0]), class_labels=torch.tensor([9]), spacing=torch.tensor([100.0])) == 154
     assert seen == batches
+
+
+def test_only_the_networks_run_under_the_cpus_autocast():
+    model, noise, types = diffusion_model(), torch.randn(1, 4, 2, 2, 2), set()
+    conditions = model.conditions([{"modality": "ct", "spacing": [1, 1, 1]}])
+    expected = model.sample([2, 2, 2], conditions, 2, noise=noise, guidance_scale=2)
+    model.denoiser.conv_in.register_forward_hook(lambda _, __, output: types.add(output.dtype))
+    with torch.autocast("cpu", torch.bfloat16):
+        latent = model.sample([2, 2, 2], conditions, 2, noise=noise, guidance_scale=2)
+    assert (types, latent.dtype) == ({torch.bfloat16}, torch.float32)
+    torch.testing.assert_close(latent, expected, atol=0.1 * expected.abs().max(), rtol=0)

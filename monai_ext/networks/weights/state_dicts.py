@@ -12,8 +12,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from monai_ext.networks.weights.files import read_file  # noqa: F401
-
 __all__ = ["weights_id"]
 
 StateDict = Mapping[str, torch.Tensor]
