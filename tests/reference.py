@@ -48,7 +48,7 @@ def build(config=SMALL, seed=0, **settings):
 
 def winograd_everywhere():
     """A context in which networks small enough for tests use the kernel that large ones do."""
-    return mock.patch.multiple("monai_ext.ops.kernels", _WINOGRAD_VOXELS=1, _WINOGRAD_PAIRS=1)
+    return mock.patch.multiple("monai_ext.ops.cpu.pytorch", _WINOGRAD_VOXELS=1, _WINOGRAD_PAIRS=1)
 
 
 def monai_twin(network, **settings):

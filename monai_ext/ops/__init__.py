@@ -1,1 +1,1 @@
-"""Convolution and normalisation on one box of a volume, in plain PyTorch. Internal: nothing here is public."""
+"""The back-end interface, its reference, and the back ends that implement it. Internal: nothing here is public."""

@@ -1,27 +1,26 @@
-"""Which voxels a convolution reads for the ones it writes, and how an axis is cut into ranges."""
+"""Which voxels a convolution reads for the ones that it writes, and how a volume is cut into boxes.
+
+A *box* is a part of a convolution's output. Its *window* is the part of the input that the convolution reads for it:
+the same place, with a *halo* of one plane around it. Where the halo would lie outside the volume, it is a *border*.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from enum import Enum
 from itertools import pairwise
-from typing import NamedTuple
 
 from torch import Tensor
 
+Region = tuple[range, ...]
+"""A range of planes for each spatial axis."""
+
 Borders = tuple[tuple[int, int], ...]
-"""For each axis, how many planes of a window fall before and after the volume."""
+"""For each spatial axis, how many planes of a window (0 or 1) would lie before and after the volume."""
 
-
-class Span(NamedTuple):
-    """One axis of a box."""
-
-    out: slice
-    """The planes to write."""
-    window: slice
-    """The planes to read. They start at -1 or end past the share when they take in a neighbour's halo."""
-    border: tuple[int, int]
-    """How many more the convolution would read before and after them, if the volume didn't end there."""
+TILE = 4
+"""Boxes are cut at multiples of this many planes, because Winograd's convolution works on tiles of this size."""
 
 
 class ConvKind(Enum):
@@ -34,6 +33,7 @@ class ConvKind(Enum):
     UP = "up"
     """Linear upsampling by 2, then `SAME`."""
     TRANSPOSED = "transposed"
+    """Transposed, with stride 2."""
 
     @property
     def halo(self) -> tuple[int, int]:
@@ -44,43 +44,70 @@ class ConvKind(Enum):
         # and i + 1: neither looks back.
         return (0, 1) if self in (ConvKind.DOWN, ConvKind.TRANSPOSED) else (1, 1)
 
+    @property
+    def doubles(self) -> bool:
+        """Whether each input plane gives two output planes. Boxes then start and end at even planes."""
+        return self in (ConvKind.UP, ConvKind.TRANSPOSED)
+
     def output_length(self, length: int) -> int:
         if self is ConvKind.DOWN:
             return length // 2
-        return length * 2 if self in (ConvKind.UP, ConvKind.TRANSPOSED) else length
+        return length * 2 if self.doubles else length
 
-    def span(self, out: slice, first: int, end: int) -> Span:
-        """What to read for the planes `out`, from an input that has the planes `first` to `end`."""
-        start, stop = out.start, out.stop
+    def input_length(self, length: int) -> int:
+        """How many input planes, without a halo, give `length` output planes."""
         if self is ConvKind.DOWN:
-            start, stop = start * 2, stop * 2
-        elif self in (ConvKind.UP, ConvKind.TRANSPOSED):
-            start, stop = start // 2, stop // 2
-        start, stop = start - self.halo[0], stop + self.halo[1]
-        return Span(out, slice(max(start, first), min(stop, end)), (max(first - start, 0), max(stop - end, 0)))
+            return length * 2
+        return length // 2 if self.doubles else length
+
+    def reads(self, planes: range) -> range:
+        """The input planes for these output planes. They may reach outside the volume."""
+        before, after = self.halo
+        return range(self.input_length(planes.start) - before, self.input_length(planes.stop) + after)
+
+    def window(self, box: Region, lengths: Sequence[int]) -> tuple[Region, Borders]:
+        """What to read for `box` from an input whose spatial shape is `lengths`."""
+        wanted = [(self.reads(planes), length) for planes, length in zip(box, lengths, strict=True)]
+        window = tuple(overlap(planes, range(length)) for planes, length in wanted)
+        return window, tuple((max(-planes.start, 0), max(planes.stop - length, 0)) for planes, length in wanted)
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def size_of(planes: slice) -> int:
-    return planes.stop - planes.start
+def overlap(a: range, b: range) -> range:
+    start = max(a.start, b.start)
+    return range(start, max(start, min(a.stop, b.stop)))
 
 
-def region(volume: Tensor, planes: Sequence[slice]) -> Tensor:
-    """A view of `[N, C, ...]`, with a range of planes for each spatial axis."""
-    return volume[(slice(None), slice(None), *planes)]
+def with_planes(region: Region, axis: int, planes: range) -> Region:
+    """`region` with other planes along one axis."""
+    return (*region[:axis], planes, *region[axis + 1 :])
+
+
+def voxels(region: Region) -> int:
+    return math.prod(map(len, region))
 
 
 def crop_like(volume: Tensor, other: Tensor) -> Tensor:
-    """A view of the low corner of `volume`, with the size of `other`."""
-    return region(volume, [slice(length) for length in other.shape[2:]])
+    """A view of the low corner of `volume`, with the spatial shape of `other`."""
+    return volume[(..., *(slice(length) for length in other.shape[2:]))]
 
 
-def cut(length: int, count: int, grain: int) -> list[slice]:
-    """Cut an axis into `count` even ranges that start at multiples of `grain`, or fewer if it is too short."""
-    grains = ceil_div(length, grain)
-    count = min(count, grains)
-    edges = [ceil_div(grains * i, count) * grain for i in range(count)]
-    return [slice(start, stop) for start, stop in pairwise([*edges, length])]
+def cut(planes: range, count: int, multiple: int = TILE) -> list[range]:
+    """Cut `planes` into `count` even ranges, or fewer if they are too few. All but the last are whole multiples."""
+    units = ceil_div(len(planes), multiple)
+    count = min(count, units)
+    edges = [planes.start + ceil_div(units * i, count) * multiple for i in range(count)]
+    return [range(start, stop) for start, stop in pairwise([*edges, planes.stop])]
+
+
+def box_shape(lengths: Sequence[int], max_voxels: int) -> list[int]:
+    """The largest of the even boxes that cover `lengths`, with at most `max_voxels` and as near to cubes as can be."""
+    tiles = [max(ceil_div(length, TILE), 1) for length in lengths]
+    edges = list(tiles)
+    while math.prod(edges) * TILE ** len(edges) > max_voxels and max(edges) > 1:
+        longest = edges.index(max(edges))
+        edges[longest] = ceil_div(tiles[longest], ceil_div(tiles[longest], edges[longest] - 1))
+    return [min(edge * TILE, length) for edge, length in zip(edges, lengths, strict=True)]

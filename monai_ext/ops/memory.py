@@ -24,8 +24,17 @@ def strides_of(shape: Sequence[int], order: Sequence[int]) -> list[int]:
     return strides
 
 
-def channels_last(ndim: int) -> list[int]:
-    return [0, *range(2, ndim), 1]
+def memory_order(ndim: int, outer: int | None = None) -> list[int]:
+    """The channels-last order of dimensions. With the spatial axis `outer` first, each slab along it is contiguous."""
+    order = [0, *range(2, ndim), 1][:ndim]
+    return order if outer is None else [outer + 2, *(dim for dim in order if dim != outer + 2)]
+
+
+def is_channels_last(x: Tensor) -> bool:
+    """Whether `x`, which need not be dense, is laid out as back ends expect it."""
+    channels = x.shape[1]
+    steps = [stride for dim, stride in enumerate(x.stride()) if dim != 1 and x.shape[dim] > 1]
+    return (channels == 1 or x.stride(1) == 1) and all(step and step % channels == 0 for step in steps)
 
 
 def tensor_on(pages: mmap.mmap, shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -34,13 +43,13 @@ def tensor_on(pages: mmap.mmap, shape: Sequence[int], order: Sequence[int], dtyp
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides_of(shape, order))
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An uninitialised channels-last tensor.
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, outer: int | None = None) -> Tensor:
+    """An uninitialised tensor in the `memory_order` for `outer`.
 
     On Linux a large one is mapped directly. Huge pages make its first write five times cheaper, and its memory goes
     back to the system when it dies instead of fragmenting the heap, which makes the peak predictable.
     """
-    order = channels_last(len(shape)) if len(shape) > 1 else [0]
+    order = memory_order(len(shape), outer)
     size = math.prod(shape) * dtype.itemsize
     if device.type == "cpu" and size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # No huge pages in this kernel, or no memory, which PyTorch's error explains better.
@@ -48,6 +57,10 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
             pages.madvise(mmap.MADV_HUGEPAGE)
             return tensor_on(pages, shape, order, dtype)
     return torch.empty_strided(shape, strides_of(shape, order), dtype=dtype, device=device)
+
+
+def channels_last_like(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return empty(x.shape, dtype, x.device)
 
 
 def trim_heap() -> None:

@@ -1,4 +1,4 @@
-"""PyTorch's own convolution on one window: the plain twin of the Winograd kernel, and the only kernel on a GPU."""
+"""PyTorch's own convolution on one window, for the stages and sizes at which nothing else is faster on a CPU."""
 
 from __future__ import annotations
 
@@ -6,21 +6,13 @@ import math
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from monai_ext.ops.backend import WorkSpace
 from monai_ext.ops.geometry import Borders, ConvKind, crop_like
+from monai_ext.ops.memory import empty
 from monai_ext.ops.norm import wide
-
-
-def upsample(x: Tensor) -> Tensor:
-    return F.interpolate(x, scale_factor=2.0, mode=("linear", "bilinear", "trilinear")[x.ndim - 3])
-
-
-def pad(x: Tensor, amounts: Sequence[tuple[int, int]]) -> Tensor:
-    """Add zeros before and after each spatial axis, or crop it where the amount is negative."""
-    flat = [amount for pair in reversed(amounts) for amount in pair]
-    return F.pad(x, flat) if any(flat) else x
+from monai_ext.ops.stage import Stage, pad, upsample
 
 
 def padded_input(kind: ConvKind, window: Tensor, borders: Borders) -> Tensor:
@@ -43,8 +35,8 @@ def pads_wrongly(x: Tensor) -> bool:
     return dtype == torch.bfloat16 and x.shape[2] == 2
 
 
-class DirectKernel:
-    """Convolves the windows of one volume, one after another.
+class DirectConvolution:
+    """Convolves the dense channels-last windows of one volume, one after another.
 
     Args:
         kind: which convolution.
@@ -60,8 +52,7 @@ class DirectKernel:
         self._weight_grad: Tensor | None = None
         # PyTorch takes a box for a small input and leaves oneDNN out, which is up to ten times slower. So ask for it.
         self._onednn = (
-            weight.is_cpu
-            and weight.ndim == 5
+            weight.ndim == 5
             and kind is not ConvKind.TRANSPOSED
             and dtype != torch.float64
             and torch.backends.mkldnn.is_available()
@@ -69,47 +60,51 @@ class DirectKernel:
         )
 
     @staticmethod
-    def work_size(kind: ConvKind, weight: Sequence[int], window: Sequence[int], out: Sequence[int]) -> int:
-        """About how many elements the kernel allocates to go forward on tensors of these shapes."""
-        padded = math.prod(window) * (2 * 2 ** (len(window) - 2) if kind is ConvKind.UP else 1)
-        return 2 * (math.prod(weight) + math.prod(out)) + padded
-
-    def convolve(self, window: Tensor, borders: Borders) -> Tensor:
-        x, settings = self._prepare(window, borders)
-        if self._onednn:
-            stride, padding, dilation = settings[:3]
-            return torch.mkldnn_convolution(x, self.weight, self.bias, padding, stride, dilation, 1)
-        return torch.convolution(x, self.weight, self.bias, *settings)
+    def work_elements(stage: Stage, window: Sequence[int], box: Sequence[int]) -> WorkSpace:
+        """About how many elements the convolution allocates to go forward on tensors of these shapes."""
+        weight = stage.weight_elements(len(box) - 2)
+        padded = math.prod(window) * (2 * 2 ** (len(window) - 2) if stage.kind is ConvKind.UP else 1)
+        return WorkSpace(weight, weight + 2 * math.prod(box) + padded)
 
     def forward(self, window: Tensor, borders: Borders, out: Tensor) -> None:
         """Write the convolution of `window` to `out`."""
-        out.copy_(crop_like(self.convolve(window, borders), out))
+        x, settings = self._prepare(window, borders)
+        if self._onednn:
+            stride, padding, dilation = settings[:3]
+            result = torch.mkldnn_convolution(x, self.weight, self.bias, padding, stride, dilation, 1)
+        else:
+            result = torch.convolution(x, self.weight, self.bias, *settings)
+        out.copy_(crop_like(result, out))
 
-    def backward(
-        self, window: Tensor, borders: Borders, grad: Tensor, *, for_input: bool, for_weight: bool
-    ) -> Tensor | None:
-        """Add this window's part to the weight's gradient, and return the window's own gradient."""
-        with torch.enable_grad():
-            window = window.detach().requires_grad_(for_input)
+    def backward_input(self, grad: Tensor, borders: Borders, shape: Sequence[int]) -> Tensor:
+        """The gradient of a window of this shape."""
+        with torch.enable_grad():  # Autograd knows the way back through padding and upsampling.
+            window = empty(shape, self.weight.dtype, grad.device).zero_().requires_grad_()
             x, settings = self._prepare(window, borders)
+        grad_x = self._backward(x.detach(), settings, borders, grad, (True, False, False))[0]
+        return torch.autograd.grad(x, window, grad_x.to_dense())[0]
+
+    def backward_weight(self, window: Tensor, borders: Borders, grad: Tensor) -> None:
+        """Add this window's part to the weight's gradient."""
+        part = self._backward(*self._prepare(window, borders), borders, grad, (False, True, False))[1]
+        part = part.to_dense().to(wide(part.dtype))
+        self._weight_grad = part if self._weight_grad is None else self._weight_grad.add_(part)
+
+    def weight_grad(self) -> Tensor:
+        """The sum over all calls of `backward_weight`."""
+        assert self._weight_grad is not None
+        return self._weight_grad
+
+    def _backward(
+        self, x: Tensor, settings: tuple, borders: Borders, grad: Tensor, wanted: tuple[bool, bool, bool]
+    ) -> tuple[Tensor, Tensor, Tensor]:
         grad = grad.to(x.dtype)
         if self.kind is ConvKind.TRANSPOSED:
             grad = pad(grad, [(0, 1 - after) for _, after in borders])
         converts = self._onednn and x.shape[1] > 1 and self.kind is not ConvKind.POINT  # Otherwise it doesn't pay.
-        source = x.detach().to_mkldnn() if converts else x
-        grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
-            grad, source, self.weight, None, *settings, (for_input, for_weight, False)
+        return torch.ops.aten.convolution_backward(
+            grad, x.to_mkldnn() if converts else x, self.weight, None, *settings, wanted
         )
-        if for_weight:
-            grad_weight = grad_weight.to_dense().to(wide(grad_weight.dtype))
-            self._weight_grad = grad_weight if self._weight_grad is None else self._weight_grad.add_(grad_weight)
-        return torch.autograd.grad(x, window, grad_x.to_dense())[0] if for_input else None
-
-    def weight_grad(self) -> Tensor:
-        """The sum over all calls of `backward`."""
-        if self._weight_grad is None:
-            return torch.zeros_like(self.weight, dtype=wide(self.weight.dtype))
-        return self._weight_grad
 
     def _prepare(self, window: Tensor, borders: Borders) -> tuple[Tensor, tuple]:
         """The input of `torch.convolution`, and its arguments from the stride on."""

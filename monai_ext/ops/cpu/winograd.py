@@ -8,13 +8,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from monai_ext.ops.geometry import Borders, ConvKind, ceil_div
+from monai_ext.ops.backend import WorkSpace
+from monai_ext.ops.cpu.winograd_transforms import POINTS, Axis, Transform, filter_matrix
+from monai_ext.ops.geometry import TILE, Borders, ConvKind, ceil_div
 from monai_ext.ops.memory import Buffer, empty
-from monai_ext.ops.transforms import POINTS, TILE, Axis, Transform, filter_matrix
+from monai_ext.ops.stage import Stage
 
 
-class WinogradKernel:
-    """`DirectKernel` for the kinds `SAME` and `UP`, in 3D, on a CPU. It is made for channels-last data.
+class WinogradConvolution:
+    """`DirectConvolution` for the kinds `SAME` and `UP`, in 3D.
 
     The weight is transformed anew for every volume. That costs little, and can't go stale.
     """
@@ -29,31 +31,31 @@ class WinogradKernel:
         self._products, self._planes = Buffer(dtype, weight.device), Buffer(dtype, weight.device)
 
     @staticmethod
-    def work_size(kind: ConvKind, weight: Sequence[int], window: Sequence[int], out: Sequence[int]) -> int:
-        tiles = out[0] * math.prod(ceil_div(length, TILE) for length in out[2:])
-        planes, rows, layer, box = TILE**2, POINTS * TILE, POINTS**2, TILE**3  # Values of one tile and one channel.
-        inward, outward = planes + rows + layer, box + rows + planes + POINTS * planes
-        return POINTS**3 * weight[0] * weight[1] + tiles * (inward * weight[1] + outward * weight[0])
+    def work_elements(stage: Stage, window: Sequence[int], box: Sequence[int]) -> WorkSpace:
+        tiles = box[0] * math.prod(ceil_div(length, TILE) for length in box[2:])
+        planes, rows, layer, whole = TILE**2, POINTS * TILE, POINTS**2, TILE**3  # Values of one tile and one channel.
+        inputs, outputs = stage.in_channels, stage.out_channels
+        held = POINTS**3 * inputs * outputs + tiles * (whole + POINTS * planes) * outputs
+        return WorkSpace(held, tiles * ((planes + rows + layer) * inputs + (rows + planes) * outputs))
 
     def forward(self, window: Tensor, borders: Borders, out: Tensor) -> None:
-        inputs, outputs = self._transforms(window, borders, out)
+        inputs, outputs = self._transforms(window.shape, borders, out)
         planes = self._planes.take(POINTS, *outputs.planes, out.shape[1])
         for point, weight in enumerate(self.weight):
             outputs.fold(self._mix(inputs.layer(window, point), weight), planes[point])
         torch.add(outputs.join(planes, self._products), self.bias.view(-1, 1, 1, 1), out=out)
 
-    def backward(
-        self, window: Tensor, borders: Borders, grad: Tensor, *, for_input: bool, for_weight: bool
-    ) -> Tensor | None:
-        inputs, outputs = self._transforms(window, borders, grad)
-        planes = self._planes.take(POINTS, *inputs.planes, window.shape[1])
+    def backward_input(self, grad: Tensor, borders: Borders, shape: Sequence[int]) -> Tensor:
+        inputs, outputs = self._transforms(shape, borders, grad)
+        planes = self._planes.take(POINTS, *inputs.planes, shape[1])
         for point, weight in enumerate(self.weight):
-            layer = outputs.layer(grad, point)
-            if for_weight:
-                self._accumulator()[point].baddbmm_(inputs.layer(window, point).mT, layer)
-            if for_input:
-                inputs.fold(self._mix(layer, weight.mT), planes[point])
-        return inputs.join(planes, self._products) if for_input else None
+            inputs.fold(self._mix(outputs.layer(grad, point), weight.mT), planes[point])
+        return inputs.join(planes, self._products)
+
+    def backward_weight(self, window: Tensor, borders: Borders, grad: Tensor) -> None:
+        inputs, outputs = self._transforms(window.shape, borders, grad)
+        for point, accumulator in enumerate(self._accumulator()):
+            accumulator.baddbmm_(inputs.layer(window, point).mT, outputs.layer(grad, point))
 
     def weight_grad(self) -> Tensor:
         grad = self._accumulator().view(POINTS**3, -1).T @ filter_matrix(self.dtype)
@@ -64,8 +66,8 @@ class WinogradKernel:
             self._weight_grad = empty([self.weight.numel()], self.dtype, self.weight.device).zero_()
         return self._weight_grad.view_as(self.weight)
 
-    def _transforms(self, window: Tensor, borders: Borders, out: Tensor) -> tuple[Transform, Transform]:
-        reads = [Axis(length, self.kind, border) for length, border in zip(window.shape[2:], borders, strict=True)]
+    def _transforms(self, window: Sequence[int], borders: Borders, out: Tensor) -> tuple[Transform, Transform]:
+        reads = [Axis(length, self.kind, border) for length, border in zip(window[2:], borders, strict=True)]
         writes = [Axis(length) for length in out.shape[2:]]
         return Transform(len(out), reads, self.dtype), Transform(len(out), writes, self.dtype)
 

@@ -8,13 +8,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from monai_ext.ops.direct import DirectKernel, pad
+from monai_ext.ops.backend import WorkSpace
+from monai_ext.ops.cpu.direct import DirectConvolution
 from monai_ext.ops.geometry import Borders, ConvKind
 from monai_ext.ops.memory import Buffer
+from monai_ext.ops.stage import Stage, pad
 
 
-class NarrowKernel(DirectKernel):
-    """`DirectKernel` for the kind `SAME` in 3D. One matrix product gives all 27 taps, to be shifted and summed."""
+class NarrowConvolution(DirectConvolution):
+    """`DirectConvolution` for the kind `SAME` in 3D. One matrix product gives all 27 taps, to be shifted and summed."""
 
     def __init__(self, kind: ConvKind, weight: Tensor, bias: Tensor, dtype: torch.dtype) -> None:
         super().__init__(kind, weight, bias, dtype)
@@ -22,8 +24,9 @@ class NarrowKernel(DirectKernel):
         self._taps = Buffer(dtype, weight.device)
 
     @staticmethod
-    def work_size(kind: ConvKind, weight: Sequence[int], window: Sequence[int], out: Sequence[int]) -> int:
-        return 2 * math.prod(weight) + 3 * 27 * weight[0] * math.prod(window) // window[1]
+    def work_elements(stage: Stage, window: Sequence[int], box: Sequence[int]) -> WorkSpace:
+        taps = 27 * stage.out_channels * math.prod(window) // window[1]
+        return WorkSpace(2 * stage.weight_elements(3) + taps, 2 * taps)
 
     def forward(self, window: Tensor, borders: Borders, out: Tensor) -> None:
         voxels = window.movedim(1, -1).flatten(0, 3)

@@ -19,12 +19,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from monai_ext.ops.direct import padded_input
-from monai_ext.ops.geometry import ConvKind
+from monai_ext.ops.cpu.direct import padded_input
+from monai_ext.ops.cpu.sparse import SparseMatrix
+from monai_ext.ops.geometry import TILE, ConvKind
 from monai_ext.ops.memory import Buffer
-from monai_ext.ops.sparse import SparseMatrix
 
-TILE = 4
 POINTS = TILE + 2
 # With infinity, the points at which the polynomials are evaluated. The textbook's ±1 and ±2 round much worse.
 _NODES = (0.0, 0.625, -0.625, 1.5, -1.5)
