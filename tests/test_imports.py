@@ -11,6 +11,7 @@ MAY_IMPORT = {
     "utils": set(),
     "ops": {"utils"},
     "parallel": {"ops", "utils"},
+    "execution": {"parallel", "ops", "utils"},
     "networks": {"execution", "parallel", "ops", "utils", "data"},
     "data": {"utils"},
     "training": {"networks", "data", "parallel", "utils"},
@@ -42,6 +43,6 @@ def test_directions(part):
     assert own - {part, "__version__"} <= MAY_IMPORT[part]
 
 
-@pytest.mark.parametrize("part", ["ops", "parallel"])
+@pytest.mark.parametrize("part", ["ops", "parallel", "execution"])
 def test_the_lowest_layers_need_only_torch(part):
-    assert {name.split(".")[0] for name in imports(part)} - sys.stdlib_module_names == {"torch", "monai_ext"}
+    assert {name.split(".")[0] for name in imports(part)} - sys.stdlib_module_names <= {"torch", "triton", "monai_ext"}

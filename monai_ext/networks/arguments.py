@@ -48,7 +48,7 @@ def checked_architecture(
     }
 
 
-def check_shape(shape: Sequence[int], spatial_dims: int, channels: int, grain: int) -> None:
+def check_shape(shape: Sequence[int], spatial_dims: int, channels: int, stride: int) -> None:
     if len(shape) != spatial_dims + 2:
         layout = ", ".join(["batch", "channels", *"XYZ"[:spatial_dims]])
         raise ValueError(f"The input has the shape {tuple(shape)}, but it must be [{layout}].")
@@ -56,9 +56,9 @@ def check_shape(shape: Sequence[int], spatial_dims: int, channels: int, grain: i
         raise ValueError(f"The input has the shape {tuple(shape)}, but its channels (dimension 1) must be {channels}.")
     if shape[0] == 0:
         raise ValueError(f"The input has the shape {tuple(shape)}, which is an empty batch.")
-    if any(length < grain for length in shape[2:]):
+    if any(length < stride for length in shape[2:]):
         raise ValueError(
-            f"The input has the shape {tuple(shape)}, but every spatial axis must be at least {grain} long. Pad it."
+            f"The input has the shape {tuple(shape)}, but every spatial axis must be at least {stride} long. Pad it."
         )
 
 

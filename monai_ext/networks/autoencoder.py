@@ -11,21 +11,24 @@ import torch
 import torch.distributed as dist
 from monai.data import MetaTensor
 from monai.networks.nets import AutoencoderKL
-from torch import Tensor
+from torch import Tensor, nn
 
+from monai_ext.execution import modes
+from monai_ext.execution.settings import Settings
+from monai_ext.networks.architecture import Level, MaisiDecoder, MaisiEncoder
 from monai_ext.networks.arguments import checked_architecture
-from monai_ext.networks.blocks import Parts
-from monai_ext.networks.coders import Level, MaisiDecoder, MaisiEncoder
-from monai_ext.networks.execution import Execution
+from monai_ext.networks.blocks import LayerFactory
 from monai_ext.networks.weights.pretrained import PretrainedMixin
+from monai_ext.parallel.agreement import check_settings
 from monai_ext.parallel.budget import MemoryEstimate, too_small
+from monai_ext.parallel.ranks import broadcast_, with_one_gradient
 from monai_ext.utils.arguments import flag
 
 __all__ = ["AutoencoderKlMaisi"]
 
 
 def _setting(name: str) -> Any:
-    """An attribute of the network that lives in its `Execution`."""
+    """An attribute of the network that lives in its `Settings`."""
     return property(lambda self: getattr(self._execution, name), lambda self, v: setattr(self._execution, name, v))
 
 
@@ -58,15 +61,15 @@ class AutoencoderKlMaisi(PretrainedMixin, AutoencoderKL):
         use_checkpointing: whether residual and attention blocks are recomputed in the backward pass.
         use_convtranspose: whether to upsample by transposed convolution instead of interpolation.
         num_splits: into how many slabs to cut a volume; fewer if the axis is too short. 1 or less is the fast path.
-        dim_split: the spatial axis along which to cut.
+        dim_split: the spatial axis along which the ranks of `spatial_group` share a volume.
         norm_float16: whether norms give float16, not float32, under float16 autocast. No effect in other precisions.
         print_info: whether to log the plan of each pass that has one.
         save_mem: accepted for MONAI's configs. It has no effect: emptying CUDA's cache doesn't lower the peak.
         spatial_group: ranks that share each volume when `num_splits` > 1. Each passes the same whole input, holds
             only its share of the activations, and gets the whole output and the whole gradients.
         max_memory: a bound on what one inference call adds to the device's peak memory, its output included, in bytes
-            or as text such as `"8GB"`. Activations that don't fit are parked in scratch files.
-        scratch_dir: the folder for those files. By default, the system's temporary folder.
+            or as text such as `"8GB"`. Activations that don't fit are recomputed or, as a last resort, offloaded.
+        scratch_dir: the folder for offloaded activations. By default, the system's temporary folder.
     """
 
     encoder: MaisiEncoder
@@ -124,7 +127,7 @@ class AutoencoderKlMaisi(PretrainedMixin, AutoencoderKL):
             use_flash_attention=use_flash_attention,
             use_convtranspose=use_convtranspose,
         )
-        self._execution = execution = Execution(spatial_dims, num_splits, dim_split, spatial_group)
+        self._execution = execution = Settings(spatial_dims, num_splits, dim_split, spatial_group)
         self.max_memory, self.scratch_dir, execution.print_info = max_memory, scratch_dir, print_info
         execution.check_group()
         # The parent's encoder and decoder are replaced below. MONAI's class draws their weights too, so a seed gives
@@ -133,18 +136,18 @@ class AutoencoderKlMaisi(PretrainedMixin, AutoencoderKL):
         super().__init__(**inherited, use_checkpoint=flag("use_checkpointing", use_checkpointing))
 
         norm = (norm_num_groups, norm_eps, flag("norm_float16", norm_float16))
-        parts = Parts(spatial_dims, *norm, include_fc, use_combined_linear, use_flash_attention)
+        make = LayerFactory(spatial_dims, *norm, include_fc, use_combined_linear, use_flash_attention)
         levels = list(map(Level, config["num_channels"], config["num_res_blocks"], config["attention_levels"]))
-        self.encoder = MaisiEncoder(parts, levels, in_channels, latent_channels, with_encoder_nonlocal_attn, execution)
+        self.encoder = MaisiEncoder(make, levels, in_channels, latent_channels, with_encoder_nonlocal_attn, execution)
         self.decoder = MaisiDecoder(
-            parts, levels, latent_channels, out_channels, with_decoder_nonlocal_attn, use_convtranspose, execution
+            make, levels, latent_channels, out_channels, with_decoder_nonlocal_attn, use_convtranspose, execution
         )
         self.config = config
 
     @property
     def downsampling(self) -> int:
         """How many times shorter each axis of the latent is than the image's."""
-        return self.encoder.grain
+        return self.encoder.stride
 
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean μ and the standard deviation σ of the latent.
@@ -156,13 +159,17 @@ class AutoencoderKlMaisi(PretrainedMixin, AutoencoderKL):
             Two tensors `[N, latent_channels, X // f, Y // f, Z // f]`, where f is `downsampling`.
         """
         h = self.encoder(x)
-        log_variance = self.quant_conv_log_sigma(h).clamp(-30.0, 20.0)
+        log_variance = self._on_every_rank(self.quant_conv_log_sigma, h).clamp(-30.0, 20.0)
         # Contiguous, because the layout decides which voxel gets which random number.
-        return self.quant_conv_mu(h).contiguous(), (0.5 * log_variance).exp().contiguous()
+        return self._on_every_rank(self.quant_conv_mu, h).contiguous(), (0.5 * log_variance).exp().contiguous()
 
     def sampling(self, z_mu: Tensor, z_sigma: Tensor) -> Tensor:
         """A draw of μ + σ·ε. All ranks of a `spatial_group` get the same ε."""
-        return z_mu + z_sigma * self._execution.share_noise(torch.randn_like(z_sigma))
+        noise, group = torch.randn_like(z_sigma), self._execution.group
+        if group is not None and not modes.capturing():
+            check_settings({"the sample": (*noise.shape, noise.dtype)}, group, noise.device)
+            noise = broadcast_(noise.contiguous(), 0, group)
+        return z_mu + z_sigma * noise
 
     def decode(self, z: Tensor) -> Tensor:
         """The image of a latent.
@@ -173,7 +180,7 @@ class AutoencoderKlMaisi(PretrainedMixin, AutoencoderKL):
         Returns:
             `[N, out_channels, X·f, Y·f, Z·f]`, where f is `downsampling`.
         """
-        return self.decoder(self.post_quant_conv(self._execution.admit(self.decoder, z))).contiguous()
+        return self.decoder(self._on_every_rank(self.post_quant_conv, self.decoder.check_input(z))).contiguous()
 
     def reconstruct(self, x: Tensor) -> Tensor:
         """The image decoded from μ."""
@@ -206,10 +213,18 @@ class AutoencoderKlMaisi(PretrainedMixin, AutoencoderKL):
         if step not in ("encode", "decode", "reconstruct"):
             raise ValueError(f"step is {step!r}, but it must be 'encode', 'decode' or 'reconstruct'.")
         if step != "reconstruct":
-            return self._execution.estimate(self.encoder if step == "encode" else self.decoder, shape)
+            return (self.encoder if step == "encode" else self.decoder).make_pass(shape).estimate()
         encode = self.estimate_memory(shape, "encode")
         decode = self.estimate_memory(self._latent_shape(shape), "decode")
         return MemoryEstimate(*map(max, astuple(encode), astuple(decode)))
+
+    def _on_every_rank(self, layer: nn.Module, x: Tensor) -> Tensor:
+        """Call one of the 1×1×1 convolutions around the latent, which the ranks of a group all compute whole."""
+        group = self._execution.group
+        if group is None or not torch.is_grad_enabled() or modes.capturing():
+            return layer(x)
+        weights = {name: with_one_gradient(weight, group) for name, weight in layer.named_parameters()}
+        return torch.func.functional_call(layer, weights, x)
 
     def _latent_shape(self, shape: Sequence[int]) -> list[int]:
         return [shape[0], self.latent_channels, *(length // self.downsampling for length in shape[2:])]
@@ -217,7 +232,10 @@ class AutoencoderKlMaisi(PretrainedMixin, AutoencoderKL):
     def _check_round_trip(self, x: Tensor) -> None:
         """Refuse a budget or a disk that the decoder would refuse, before the encoder has done its work."""
         if self.max_memory is not None and not torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            shape = self._execution.admit(self.encoder, x).shape
-            if (minimum := self.estimate_memory(shape).minimum) > self.max_memory:
+            shape = self.encoder.check_input(x).shape
+            passes = self.encoder.make_pass(shape), self.decoder.make_pass(self._latent_shape(shape))
+            for each in passes:
+                each.check_edits()
+            if (minimum := max(each.estimate().minimum for each in passes)) > self.max_memory:
                 raise too_small(self.max_memory, shape, minimum)
-            self._execution.fit(self.decoder, self._latent_shape(shape), self.max_memory)
+            passes[1].check_budget()

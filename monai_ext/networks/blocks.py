@@ -1,21 +1,26 @@
-"""The residual, attention and resampling blocks."""
+"""The residual, attention and resampling blocks.
+
+Each `forward` is the block's formula. It runs for a block that has been edited, and in an exported graph. For a block
+that is as it was built, the engine computes the same formula in fused stages: see `monai_ext.networks.fusion`.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
-import torch
+import torch.nn.functional as F
 from monai.networks.blocks import SpatialAttentionBlock
 from torch import Tensor, nn
 
-from monai_ext.networks.layers import MaisiConvolution, MaisiGroupNorm, norm_conv
+from monai_ext.execution.blocks import fusable
+from monai_ext.networks.layers import MaisiConvolution, MaisiGroupNorm
 from monai_ext.ops.geometry import ConvKind
-from monai_ext.parallel.runner import Runner
-from monai_ext.parallel.stage import Operands, Stage
+from monai_ext.ops.stage import upsample
 
 
 @dataclass(frozen=True)
-class Parts:
+class LayerFactory:
     """The arguments that all layers have in common, and the layers made from them."""
 
     spatial_dims: int
@@ -38,62 +43,60 @@ class Parts:
 class MaisiResBlock(nn.Module):
     """Twice norm, SiLU and convolution, added to the input."""
 
-    def __init__(self, parts: Parts, in_channels: int, out_channels: int, nested: bool = True) -> None:
+    def __init__(self, make: LayerFactory, in_channels: int, out_channels: int, nested: bool = True) -> None:
         super().__init__()
         self.in_channels, self.out_channels = in_channels, out_channels
-        self.norm1 = parts.norm(in_channels)
-        self.conv1 = parts.conv(in_channels, out_channels, nested=nested)
-        self.norm2 = parts.norm(out_channels)
-        self.conv2 = parts.conv(out_channels, out_channels, nested=nested)
-        self.nin_shortcut: MaisiConvolution | nn.Identity = (
-            nn.Identity() if in_channels == out_channels else parts.conv(in_channels, out_channels, ConvKind.POINT)
+        self.norm1 = make.norm(in_channels)
+        self.conv1 = make.conv(in_channels, out_channels, nested=nested)
+        self.norm2 = make.norm(out_channels)
+        self.conv2 = make.conv(out_channels, out_channels, nested=nested)
+        self.nin_shortcut: nn.Module = (
+            nn.Identity() if in_channels == out_channels else make.conv(in_channels, out_channels, ConvKind.POINT)
         )
 
-    def forward(self, x: Tensor, runner: Runner | None = None) -> Tensor:
-        h = norm_conv(self.norm1, self.conv1, x, runner)
-        if isinstance(self.nin_shortcut, nn.Identity):
-            return norm_conv(self.norm2, self.conv2, h, runner, residual=x, spare="x")
-        h = norm_conv(self.norm2, self.conv2, h, runner, spare="x")
-        return self.nin_shortcut.add_to(h, x, runner)
+    @fusable
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.conv1(F.silu(self.norm1(x)))
+        h = self.conv2(F.silu(self.norm2(h)))
+        return h + (x if self.in_channels == self.out_channels else self.nin_shortcut(x))
 
 
 class MaisiAttentionBlock(SpatialAttentionBlock):
-    """MONAI's single-head attention over all voxels. To a runner, its projections are 1×1×1 convolutions."""
+    """MONAI's single-head attention over all voxels."""
 
-    def __init__(self, parts: Parts, channels: int) -> None:
+    def __init__(self, make: LayerFactory, channels: int) -> None:
         super().__init__(
-            parts.spatial_dims,
+            make.spatial_dims,
             channels,
-            norm_num_groups=parts.norm_num_groups,
-            norm_eps=parts.norm_eps,
-            include_fc=parts.include_fc,
-            use_combined_linear=parts.use_combined_linear,
-            use_flash_attention=parts.use_flash_attention,
+            norm_num_groups=make.norm_num_groups,
+            norm_eps=make.norm_eps,
+            include_fc=make.include_fc,
+            use_combined_linear=make.use_combined_linear,
+            use_flash_attention=make.use_flash_attention,
         )
 
-    def forward(self, x: Tensor, runner: Runner | None = None) -> Tensor:
-        if runner is None:
-            return super().forward(x)
-        attn, norm = self.attn, self.norm
-        projections = [attn.qkv] if attn.use_combined_linear else [attn.to_q, attn.to_k, attn.to_v]
-        stage = Stage(ConvKind.POINT, norm.num_groups, norm.eps)
-        h = runner.stage(stage, Operands(x, *self._as_conv(projections), norm.weight, norm.bias))
-        if not attn.include_fc:
-            return runner.attend(h, attn.scale, residual=x)
-        h = runner.attend(h, attn.scale)
-        return runner.stage(Stage(ConvKind.POINT), Operands(h, *self._as_conv([attn.out_proj]), residual=x))
-
-    def _as_conv(self, layers: list) -> tuple[Tensor, Tensor]:
-        weight = torch.cat([layer.weight for layer in layers])
-        return weight.view(*weight.shape, *[1] * self.spatial_dims), torch.cat([layer.bias for layer in layers])
+    @fusable
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x)
 
 
 class MaisiResample(nn.Module):
-    """Halves or doubles every axis."""
+    """Halves or doubles every axis, as `kind` says."""
 
-    def __init__(self, parts: Parts, channels: int, kind: ConvKind) -> None:
+    def __init__(self, make: LayerFactory, channels: int, kind: ConvKind) -> None:
         super().__init__()
-        self.conv = parts.conv(channels, channels, kind)
+        self.kind = kind
+        self.conv = make.conv(channels, channels, kind)
 
-    def forward(self, x: Tensor, runner: Runner | None = None) -> Tensor:
-        return self.conv(x, runner)
+    @fusable
+    def forward(self, x: Tensor) -> Tensor:
+        if self.kind is ConvKind.DOWN:
+            x = F.pad(x, (0, 1) * (x.ndim - 2))
+        elif self.kind is ConvKind.UP:
+            x = upsample(x)
+        return self.conv(x)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "kind" not in state:  # Pickled by version 0.1.
+            self.kind = self.conv.kind

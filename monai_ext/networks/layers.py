@@ -1,33 +1,27 @@
-"""The convolution and norm wrappers.
-
-Every layer and block takes a `runner` beside its input. Without one it runs as ordinary PyTorch modules, which is the
-plain twin that everything else is tested against. With one, it hands its weights over, and the runner sees to boxes,
-slabs, ranks and the memory budget.
-"""
+"""The convolution and norm wrappers. Their nesting gives the weights the keys that they have in MONAI's network."""
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from monai.networks.blocks import Convolution
 from torch import Tensor, nn
 
-from monai_ext.ops.direct import pad, pads_wrongly, upsample
+from monai_ext.execution.blocks import fusable
+from monai_ext.ops.cpu.direct import pads_wrongly
 from monai_ext.ops.geometry import ConvKind
 from monai_ext.ops.norm import wide
-from monai_ext.parallel.runner import Runner
-from monai_ext.parallel.stage import Operands, Stage
+from monai_ext.ops.stage import pad
 
 
 class MaisiConvolution(nn.Module):
-    """A convolution, with the padding or upsampling that goes before it.
+    """A convolution. Its `kind` tells the engine which halo it needs from the rest of the volume.
 
     Args:
         spatial_dims: the number of spatial axes.
-        in_channels: of the input.
-        out_channels: of the output.
+        in_channels: the channels of the input.
+        out_channels: the channels of the output.
         kind: which of the network's convolutions this is.
         nested: whether the weight's key is `conv.conv.weight` or `conv.weight`. MONAI's network has both.
     """
@@ -63,26 +57,11 @@ class MaisiConvolution(nn.Module):
         """PyTorch's convolution inside the wrappers."""
         return getattr(self.conv, "conv", self.conv)
 
-    @property
-    def parameters_in_use(self) -> tuple[Tensor, Tensor]:
-        return self.layer.weight, self.layer.bias
-
-    def forward(self, x: Tensor, runner: Runner | None = None) -> Tensor:
-        if runner is not None:
-            return runner.stage(Stage(self.kind), Operands(x, *self.parameters_in_use))
-        if self.kind is ConvKind.DOWN:
-            x = F.pad(x, (0, 1) * (x.ndim - 2))
-        elif self.kind is ConvKind.UP:
-            x = upsample(x)
+    @fusable
+    def forward(self, x: Tensor) -> Tensor:
         if self.kind in (ConvKind.SAME, ConvKind.UP) and torch.is_grad_enabled() and pads_wrongly(x):
             return self.conv(pad(x, [(0, 1), (0, 0), (0, 0)]))[:, :, :-1]
         return self.conv(x)
-
-    def add_to(self, h: Tensor, x: Tensor, runner: Runner | None) -> Tensor:
-        """`h + self(x)`. It may overwrite `h`."""
-        if runner is None:
-            return h + self(x)
-        return runner.stage(Stage(self.kind, spare="residual"), Operands(x, *self.parameters_in_use, residual=h))
 
 
 class MaisiGroupNorm(nn.GroupNorm):
@@ -91,7 +70,7 @@ class MaisiGroupNorm(nn.GroupNorm):
     Args:
         num_groups: the number of groups.
         num_channels: the number of channels.
-        eps: added to the variance.
+        eps: what is added to the variance.
         norm_float16: whether a float16 input gives a float16 output under autocast. It is float32 otherwise.
     """
 
@@ -101,35 +80,9 @@ class MaisiGroupNorm(nn.GroupNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         dtype = wide(input.dtype)
+        weight, bias = [w.to(dtype) if self.affine and w is not None else None for w in (self.weight, self.bias)]
         # PyTorch's channels-last kernel loses the variance when the mean is large, hence `contiguous`.
-        x = input.to(dtype).contiguous()
-        x = torch.group_norm(x, self.num_groups, self.weight.to(dtype), self.bias.to(dtype), self.eps)
-        return x.half() if self.norm_float16 and input.dtype == torch.float16 else x.to(self.weight.dtype)
-
-
-def norm_conv(
-    norm: MaisiGroupNorm,
-    conv: MaisiConvolution,
-    x: Tensor,
-    runner: Runner | None,
-    *,
-    residual: Tensor | None = None,
-    spare: Literal["x"] | None = None,
-    final: bool = False,
-) -> Tensor:
-    """`conv(silu(norm(x))) + residual`, which a runner does in one sweep.
-
-    Args:
-        norm: the norm.
-        conv: the convolution.
-        x: `[N, C, ...]`.
-        runner: what to run it with.
-        residual: added to the result.
-        spare: `"x"` if the result may overwrite the input.
-        final: whether this is the last step of the encoder or the decoder. That one has no SiLU.
-    """
-    if runner is None:
-        h = conv(norm(x) if final else F.silu(norm(x)))
-        return h if residual is None else residual + h
-    stage = Stage(conv.kind, norm.num_groups, norm.eps, silu=not final, spare=spare, final=final)
-    return runner.stage(stage, Operands(x, *conv.parameters_in_use, norm.weight, norm.bias, residual))
+        x = torch.group_norm(input.to(dtype).contiguous(), self.num_groups, weight, bias, self.eps)
+        if self.norm_float16 and input.dtype == torch.float16:
+            return x.half()
+        return x.to(input.dtype if self.weight is None else self.weight.dtype)

@@ -121,7 +121,7 @@ class Backend(ABC):
 
     @abstractmethod
     def norm_sums_(self, x: Tensor, grad: Tensor, norm: Norm) -> Tensor:
-        """The first half of the norm's backward pass. With g for `grad` taken back through SiLU, sum g and g·(x − mean).
+        """The first half of the norm's backward pass: sum g and g·(x − mean), where g is `grad` taken through SiLU.
 
         It may overwrite `grad` with anything that this back end's `norm_backward_` then expects there.
 
@@ -131,4 +131,4 @@ class Backend(ABC):
 
     @abstractmethod
     def norm_backward_(self, x: Tensor, grad: Tensor, norm: Norm, offset: Tensor, slope: Tensor) -> None:
-        """The second half: overwrite `grad` with `g * scale + offset + slope * (x − mean)`. All factors are `[N, C]`."""
+        """The second half: overwrite `grad` with `g * scale + offset + slope * (x − mean)`. Factors are `[N, C]`."""

@@ -1,4 +1,4 @@
-"""Running one volume in pieces: in slabs, across ranks, or within a memory budget."""
+"""Process groups, and what their ranks exchange and agree on while they share a volume."""
 
 from monai_ext.parallel.budget import MemoryEstimate
 from monai_ext.parallel.errors import RankError

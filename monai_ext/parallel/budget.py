@@ -1,18 +1,11 @@
-"""The plan that fits a pass into a memory budget."""
+"""What a pass needs, and what is said when a memory budget is too small for it."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from monai_ext.parallel.plan import Plan
-from monai_ext.parallel.rehearsal import Rehearsal
-from monai_ext.parallel.scratch import Scratch
 from monai_ext.utils.sizes import format_size
-
-_SHRINKS = (1, 2, 4, 8, 16, 32, 64)
 
 
 @dataclass(frozen=True)
@@ -28,35 +21,6 @@ class MemoryEstimate:
     peak: int
     scratch: int
     minimum: int
-
-
-class Option(NamedTuple):
-    """One way to run a pass, with the bytes of memory and of disk that it needs."""
-
-    plan: Plan
-    peak: int
-    disk: int
-
-
-def options(
-    plan: Plan, rehearse: Callable[[Rehearsal], object], reserve: int, folder: str | os.PathLike | None
-) -> Iterator[Option]:
-    """Ways to run a pass, the fastest first. They park more and more activations, in smaller and smaller boxes.
-
-    Args:
-        plan: the plan without a budget.
-        rehearse: runs the pass under the given runner.
-        reserve: bytes that the caller holds meanwhile, and that count against the budget.
-        folder: where activations may be parked.
-    """
-    rehearse(rehearsal := Rehearsal(plan))
-    yield Option(plan, rehearsal.peak() + reserve, 0)
-    for shrink in _SHRINKS:
-        smaller = replace(plan, shrink=plan.shrink * shrink, scratch=Scratch(folder, 0))
-        rehearse(rehearsal := Rehearsal(smaller))
-        for above in rehearsal.thresholds():
-            parking = replace(smaller, scratch=Scratch(folder, above))
-            yield Option(parking, rehearsal.peak(above) + reserve, rehearsal.disk(above))
 
 
 def too_small(limit: int, shape: Sequence[int], minimum: int) -> ValueError:

@@ -6,9 +6,10 @@ import atexit
 import logging
 import math
 import os
+import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -28,6 +29,7 @@ _PATIENCE = timedelta(days=14)
 # gloo's threads free a collective's tensors after it has returned. One that is still waiting for the interpreter's
 # lock when Python shuts down aborts the process. They can't be joined while a model holds their group, so we pause.
 _PARTING_SECONDS = 0.5
+_LEAVING_TIME = timedelta(seconds=3)
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,18 @@ def _let_gloo_finish() -> None:
 
 
 def _leave() -> None:
-    if dist.is_initialized():
+    """Destroy the groups at exit, but only if every rank has come here in good order.
+
+    Over NCCL, destroying a group is a collective. After a failure it can hang, and the other ranks would then wait for
+    this one. If it just exits, they see its connections close.
+    """
+    if not dist.is_initialized() or hasattr(sys, "last_value"):  # Python sets that for an uncaught exception.
+        return
+    # An exit status can't be seen from here, so a rank that has failed is known by the others not leaving with it.
+    store, size = dist.distributed_c10d._get_default_store(), dist.get_world_size()
+    with suppress(RuntimeError):  # The others are late or gone.
+        store.set(f"monai_ext/left/{dist.get_rank()}", "")
+        store.wait([f"monai_ext/left/{rank}" for rank in range(size)], _LEAVING_TIME)
         dist.destroy_process_group()
 
 

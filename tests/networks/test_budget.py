@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
-
-from benchmarks.harness import measure
-from monai_ext.ops.geometry import ConvKind
 from monai_ext.parallel.plan import Plan
 from monai_ext.parallel.rehearsal import Rehearsal
 from monai_ext.parallel.runner import Runner
 from monai_ext.parallel.stage import Operands, Stage
+
+from benchmarks.harness import measure
+from monai_ext.ops.geometry import ConvKind
 from tests.reference import ATTENTION, IMAGE, assert_equal, build, infer, volume
 
 SHAPE = (1, 1, 96, 64, 64)

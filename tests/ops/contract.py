@@ -92,5 +92,5 @@ def check_stage(backend, stage, size, tolerance, *, batch=2, count=2, outer=None
         voxels, measured, squares = group_moments(moments, channels[1])[..., 0].cpu()
         values = out.cpu().double().flatten(2)
         assert (voxels == values.shape[2]).all()
-        assert_equal([measured + values.std(), squares / voxels + values.var()],
-                     [values.mean(2) + values.std(), values.var(2, correction=0) + values.var()], tolerance)  # fmt: skip
+        assert (measured - values.mean(2)).abs().max() <= tolerance * values.abs().max()
+        assert_equal(squares / voxels, values.var(2, correction=0), tolerance)

@@ -2,9 +2,9 @@ import math
 
 import pytest
 import torch
+from monai_ext.parallel.plan import Plan
 
 from monai_ext.ops.geometry import ConvKind
-from monai_ext.parallel.plan import Plan
 from monai_ext.parallel.ranks import deal
 from monai_ext.utils.sizes import format_size, parse_size
 

@@ -1,0 +1,168 @@
+"""The plan of an inference pass: which activations are kept, which are recomputed, and which are offloaded.
+
+This is the one place that decides how a pass runs, and the memory estimate is read from the plan that runs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from monai_ext.execution.costs import Costs
+from monai_ext.execution.graph import Attention, Graph
+from monai_ext.execution.sweep import Place, Sweep
+from monai_ext.ops.backend import Backend
+
+Kept = tuple[tuple[int, Place], ...]
+"""The kept activations that later sweeps will read, with their places."""
+
+
+class Request(NamedTuple):
+    """Everything that a plan depends on, but for the budget.
+
+    Attributes:
+        graphs: the pass, cut before and after each block that has hooks. A graph's input and output are kept whole.
+        backend: what computes it.
+        slabs: into how many slabs at least each rank cuts its share.
+        reserved: bytes that the caller holds meanwhile, and that count against a budget.
+        last: whether the last graph's output leaves the network.
+    """
+
+    graphs: tuple[Graph, ...]
+    backend: Backend
+    slabs: int = 1
+    reserved: int = 0
+    last: bool = True
+
+    @property
+    def axis(self) -> int:
+        """Sweeps walk along the longest axis, because its planes are the smallest."""
+        lengths = self.graphs[0].largest_shares[0][2:]
+        return lengths.index(max(lengths))
+
+
+class Plan(NamedTuple):
+    """The sweeps of each graph, with their estimated time, and the most bytes on the device and offloaded at once."""
+
+    sweeps: tuple[tuple[Sweep, ...], ...]
+    seconds: float = 0.0
+    peak: int = 0
+    offloaded: int = 0
+
+    def __str__(self) -> str:
+        sweeps = [sweep for graph in self.sweeps for sweep in graph]
+        stages = sum(len(sweep.computed) for sweep in sweeps)
+        return f"{stages} stages in {len(sweeps)} sweeps, {self.peak:,} bytes at the peak, {self.offloaded:,} offloaded"
+
+
+@lru_cache(maxsize=256)
+def plan_pass(request: Request, budget: int | None = None) -> Plan | None:
+    """The fastest plan whose peak is within `budget`, or None. It offloads only if no plan fits without that."""
+    plan = _Search(request, math.inf, recompute=False).run()
+    if budget is None or (plan is not None and plan.peak <= budget):
+        return plan
+    return _Search(request, budget).run() or _Search(request, budget, offload=True).run()
+
+
+@lru_cache(maxsize=256)
+def smallest_budget(request: Request) -> int:
+    """The least budget for which there is a plan."""
+    plan = _Search(request, math.inf, offload=True, smallest=True).run()
+    assert plan is not None
+    return plan.peak
+
+
+class _Search:
+    """Dynamic programming over the activations in order.
+
+    What a sweep costs depends only on the kept activations that are still needed. So for each such set, only the best
+    plan that leads to it has to be remembered.
+    """
+
+    def __init__(
+        self, request: Request, budget: float, *, recompute: bool = True, offload: bool = False, smallest: bool = False
+    ) -> None:
+        self.request, self.budget = request, budget
+        self.recompute, self.offload, self.smallest = recompute, offload, smallest
+
+    def run(self) -> Plan | None:
+        request = self.request
+        ends = {Place.DEVICE: Plan(())}
+        for index, graph in enumerate(request.graphs):
+            last = request.last and index == len(request.graphs) - 1
+            costs = Costs(graph, request.backend, request.axis, request.slabs, index == 0, last)
+            starts, ends = ends, {}
+            for start, plan in starts.items():
+                for place, longer in self._search(costs, start, plan._replace(sweeps=(*plan.sweeps, ()))):
+                    self._remember(ends, place, longer)
+        if Place.DEVICE not in ends:
+            return None
+        plan = ends[Place.DEVICE]
+        if graph.num_ranks > 1:  # The whole output is gathered, and one more share is on its way there.
+            plan = plan._replace(peak=max(plan.peak, self._peak(costs.sizes[-1] * (graph.num_ranks + 2))))
+        return plan if plan.peak <= self.budget else None
+
+    def _search(self, costs: Costs, start: Place, plan: Plan) -> Iterator[tuple[Place, Plan]]:
+        """The best way to extend `plan` through one graph, for each place of its output."""
+        plans: dict[Kept, Plan] = {((0, start),): plan}
+        for target in range(1, costs.graph.output + 1):
+            before, plans = plans, {}
+            for kept, plan in before.items():
+                for place in self._places(costs, target):
+                    if (extended := self._extend(costs, plan, dict(kept), target, place)) is not None:
+                        self._remember(plans, *extended)
+        return ((kept[-1][1], plan) for kept, plan in plans.items())
+
+    def _remember(self, best: dict, key: object, plan: Plan) -> None:
+        rival = best.get(key)
+        if rival is None or (plan.peak < rival.peak if self.smallest else plan.seconds < rival.seconds):
+            best[key] = plan
+
+    def _places(self, costs: Costs, target: int) -> list[Place | None]:
+        """Where an activation may go. None means that it isn't kept."""
+        graph = costs.graph
+        if isinstance(graph.step(target).operation, Attention) or (costs.last and target == graph.output):
+            return [Place.DEVICE]
+        kept: list[Place | None] = [Place.DEVICE, Place.OFFLOADED] if self.offload else [Place.DEVICE]
+        if target == graph.output:
+            return kept
+        if not self.offload and all(step.input != target for step in graph.steps):
+            return [None]  # A shortcut is read once, by the next stage. Keeping it would only raise the peak.
+        return [*kept, None] if self.recompute else kept
+
+    def _extend(
+        self, costs: Costs, plan: Plan, kept: dict[int, Place], target: int, place: Place | None
+    ) -> tuple[Kept, Plan] | None:
+        """`plan` with the fastest sweep for `target` that fits, and what is kept after it. None if none fits."""
+        graph = costs.graph
+        if place is None and target not in graph.groups:  # Nothing needs it yet.
+            return tuple(kept.items()), plan
+        computed, sources = graph.trace([target], kept)
+        if isinstance(graph.step(target).operation, Attention) and len(computed) > 1:
+            return None
+        after = kept if place is None else {**kept, target: place}
+        wanted = [i for i in range(target + 1) if graph.last_reader.get(i, math.inf) > target]
+        needed = {0, *graph.trace(wanted, after)[1]}  # The caller holds the graph's input.
+        if place is not None and any(0 < i < target - 2 for i in needed):
+            return None  # Keeping the inside of a block whose input is recomputed gains little, and slows the search.
+
+        sizes = {i: 0 if costs.first and i == 0 else costs.sizes[i] for i in kept}
+        resident = sum(size for i, size in sizes.items() if kept[i] is Place.DEVICE)
+        if self._peak(resident) > self.budget:
+            return None
+        sweep = Sweep(tuple(computed), tuple(sources), place, frees=tuple(i for i in kept if i not in needed))
+        for option in costs.options(sweep, kept, thinnest_only=self.smallest):
+            if (peak := self._peak(resident + option.memory)) <= self.budget:
+                offloaded = sum(sizes.values()) - resident
+                offloaded += costs.sizes[target] * (place is Place.OFFLOADED and option.sweep.overwrites is None)
+                sweeps = (*plan.sweeps[:-1], (*plan.sweeps[-1], option.sweep))
+                seconds = plan.seconds + option.sweep.seconds
+                longer = Plan(sweeps, seconds, max(plan.peak, peak), max(plan.offloaded, offloaded))
+                return tuple(item for item in after.items() if item[0] in needed), longer
+        return None
+
+    def _peak(self, counted: int) -> int:
+        counted += self.request.reserved
+        return counted + self.request.backend.allowance(counted)
