@@ -1,12 +1,21 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
 
+# `./runtests.sh --pretend-gpu` sets this. The stand-ins must be loaded before torch is, so they need their own process.
+PRETENDS = os.environ.get("MONAI_EXT_PRETEND_GPU") == "1"
+if PRETENDS:
+    os.environ["TRITON_INTERPRET"] = "1"
+    from tests.cuda.pretend import pretend_cuda
 
-def pytest_configure():
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: uses the fixture `cuda`; run by --gpu and by --pretend-gpu")
+    config.addinivalue_line("markers", "stand_ins: needs the GPU model or Triton's interpreter; run by --pretend-gpu")
     # Processes that tests start must import this checkout, whatever is installed.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
@@ -18,3 +27,23 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("MONAI_EXT_DATA doesn't name a folder of real scans")
     return Path(folder).resolve()
+
+
+def pytest_itemcollected(item):
+    if "cuda" in item.fixturenames:
+        item.add_marker(pytest.mark.gpu)
+    if item.get_closest_marker("stand_ins") and not PRETENDS:
+        item.add_marker(pytest.mark.skip(reason="run by ./runtests.sh --pretend-gpu"))
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """A real GPU without TF32, or the pretend one. That takes the lean path, because Triton's interpreter is slow."""
+    import torch
+
+    if PRETENDS:
+        monkeypatch.setenv("MONAI_EXT_KERNELS", "0")
+    elif not torch.cuda.is_available():
+        pytest.skip("no GPU: ./runtests.sh --pretend-gpu runs this on a stand-in")
+    with pretend_cuda() if PRETENDS else nullcontext(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield torch.device("cuda", 0)

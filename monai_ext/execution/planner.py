@@ -63,13 +63,15 @@ def plan_pass(request: Request, budget: int | None = None) -> Plan | None:
     plan = _Search(request, math.inf, recompute=False).run()
     if budget is None or (plan is not None and plan.peak <= budget):
         return plan
+    if budget < smallest_budget(request):
+        return None
     return _Search(request, budget).run() or _Search(request, budget, offload=True).run()
 
 
 @lru_cache(maxsize=256)
 def smallest_budget(request: Request) -> int:
-    """The least budget for which there is a plan."""
-    plan = _Search(request, math.inf, offload=True, smallest=True).run()
+    """The least budget that is accepted. It takes one stage at a time, as recomputing needs room for several."""
+    plan = _Search(request, math.inf, recompute=False, offload=True, smallest=True).run()
     assert plan is not None
     return plan.peak
 

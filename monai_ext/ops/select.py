@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from typing import NamedTuple
 
 import torch
 
 from monai_ext.ops.backend import Backend
 from monai_ext.ops.cpu.pytorch import TorchBackend
+from monai_ext.ops.cuda.choice import choose_gpu_backend
+from monai_ext.ops.cuda.lean import LeanBackend
 
 
 class Choice(NamedTuple):
@@ -19,4 +22,8 @@ class Choice(NamedTuple):
 
 def choose_backend(dtype: torch.dtype, device: torch.device, spatial_dims: int) -> Choice:
     """The fastest back end that works for activations of this type on this device."""
+    if os.environ.get("MONAI_EXT_KERNELS") == "0":
+        return Choice((TorchBackend if device.type == "cpu" else LeanBackend)(dtype, device), "MONAI_EXT_KERNELS is 0")
+    if device.type != "cpu":
+        return Choice(*choose_gpu_backend(dtype, device, spatial_dims))
     return Choice(TorchBackend(dtype, device), "")

@@ -8,14 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from monai_ext.parallel.plan import Plan
-from monai_ext.parallel.rehearsal import Rehearsal
-from monai_ext.parallel.runner import Runner
-from monai_ext.parallel.stage import Operands, Stage
 
 from benchmarks.harness import measure
-from monai_ext.ops.geometry import ConvKind
-from tests.reference import ATTENTION, IMAGE, assert_equal, build, infer, volume
+from monai_ext.execution.inference import Inference
+from tests.reference import IMAGE, assert_equal, build, infer, volume
 
 SHAPE = (1, 1, 96, 64, 64)
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -23,7 +19,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 @pytest.fixture
 def no_work(monkeypatch):
-    monkeypatch.setattr(Runner, "stage", lambda *_: pytest.fail("work was done"))
+    monkeypatch.setattr(Inference, "run", lambda *_: pytest.fail("work was done"))
 
 
 @pytest.fixture(autouse=True)
@@ -89,23 +85,21 @@ def test_a_budget_does_not_bound_training_and_says_so():
         assert build(max_memory=1).reconstruct(volume(1, 1, 8, 8, 8)).requires_grad
 
 
-def test_a_clinical_ct_fits_in_16gb():
+def test_a_clinical_ct_fits_in_16gb_without_scratch():
     network, shape = build(IMAGE, dim_split=1), (1, 1, 512, 512, 768)
     assert network.estimate_memory(shape).peak > 150e9  # Its last level has activations of 128 and of 64 channels.
     network.max_memory = "16GB"
     estimate = network.estimate_memory(shape)
-    assert estimate.minimum < estimate.peak <= 16e9 < estimate.scratch
+    assert estimate.minimum < estimate.peak <= 16e9 and estimate.scratch == 0
 
 
-@pytest.mark.parametrize("include_fc", [False, True])
-def test_the_result_of_attention_counts_until_it_dies(include_fc):
-    block, shape = build(ATTENTION, include_fc=include_fc).decoder.blocks[2], (1, 32, 8, 8, 8)
-    weight, bias, peaks = torch.empty(4096, 32, 3, 3, 3), torch.empty(4096), []
-    for attends in (False, True):
-        rehearsal, x = Rehearsal(Plan(torch.float32, torch.device("cpu"))), torch.empty(shape, device="meta")
-        rehearsal.stage(Stage(ConvKind.SAME), Operands(block(x, rehearsal) if attends else x, weight, bias))
-        peaks.append(rehearsal.peak())
-    assert peaks[1] - peaks[0] >= x.nbytes
+@pytest.mark.parametrize(
+    ("size", "budget"), [((128, 128, 128), "512MB"), ((150, 90, 70), "330MB"), ((512, 512, 128), "6GB")]
+)
+def test_budgets_that_need_no_scratch(size, budget):
+    network = build(IMAGE, max_memory=budget)
+    estimate = network.estimate_memory((1, 1, *size))
+    assert estimate.peak <= network.max_memory and estimate.scratch == 0
 
 
 def prepare_decode(settings):
@@ -117,8 +111,10 @@ def prepare_decode(settings):
 
 @linux
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [{}, {"max_memory": "100MB"}, {"max_memory": "250MB", "dim_split": 2}])
+@pytest.mark.parametrize("settings", [{}, {"max_memory": "minimum"}, {"max_memory": "100MB"}, {"max_memory": "250MB"}])
 def test_the_real_peak_is_within_the_estimate(settings):
+    if offloads := settings.get("max_memory") == "minimum":
+        settings = {"max_memory": build().estimate_memory((1, 4, 48, 32, 32), "decode").minimum}
     estimate = build(**settings).estimate_memory((1, 4, 48, 32, 32), "decode")
-    assert (estimate.scratch > 0) == bool(settings)
+    assert (estimate.scratch > 0) == offloads
     assert measure(prepare_decode, settings).peak <= estimate.peak <= (build(**settings).max_memory or 700e6)

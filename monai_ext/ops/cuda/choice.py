@@ -1,0 +1,58 @@
+"""Whether Triton's kernels can be used on a device."""
+
+from __future__ import annotations
+
+import warnings
+from functools import cache
+
+import torch
+from torch._guards import active_fake_mode
+
+from monai_ext.ops.cuda.check import find_disagreement
+from monai_ext.ops.cuda.convolution import GpuBackend
+from monai_ext.ops.cuda.lean import LeanBackend
+
+
+def choose_gpu_backend(dtype: torch.dtype, device: torch.device, spatial_dims: int) -> tuple[GpuBackend, str]:
+    """The back end with Triton's kernels if they work here, otherwise the lean one; and the reason."""
+    lean = LeanBackend(dtype, device)
+    if device.type != "cuda" or dtype == torch.float64 or spatial_dims != 3:
+        return lean, "Triton's kernels are for 3D volumes in 16 or 32 bits on CUDA"
+    fused, reason = _import_triton()
+    if fused is None:
+        return lean, reason
+    if active_fake_mode() is not None:  # Fake tensors have no values to check.
+        return fused(dtype, device), reason
+    failure = _failure(fused(dtype, device))
+    return (lean, failure) if failure else (fused(dtype, device), f"{reason}, and its kernels passed their check")
+
+
+@cache
+def _import_triton() -> tuple[type[GpuBackend] | None, str]:
+    try:
+        import triton
+
+        from monai_ext.ops.cuda.fused import TritonBackend
+    except ImportError as error:
+        return None, f"Triton can't be imported ({error})"
+    except Exception as error:  # A version of Triton that doesn't understand the kernels.
+        return None, _warn(f"Triton's kernels can't be loaded ({error!r})")
+    return TritonBackend, f"Triton {triton.__version__} is installed"
+
+
+@cache
+def _failure(backend: GpuBackend) -> str | None:
+    """Build and check every kernel, once for each device and type."""
+    try:
+        name = find_disagreement(backend)
+    except torch.OutOfMemoryError:
+        raise  # That says nothing about the kernels, so they are checked again next time.
+    except Exception as error:  # Triton raises all kinds: for a missing C compiler, an old driver or an old GPU.
+        return _warn(f"Triton's kernels can't be built or run on {backend.device} ({error!r})")
+    return None if name is None else _warn(f"Triton's kernel {name} gives wrong results on {backend.device}")
+
+
+def _warn(failure: str) -> str:
+    message = f"{failure}, so PyTorch's operators are used. They are slower. MONAI_EXT_KERNELS=0 silences this."
+    warnings.warn(message, stacklevel=2)
+    return failure

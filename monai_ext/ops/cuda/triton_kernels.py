@@ -1,0 +1,234 @@
+"""Triton kernels for what lies between the convolutions. They compute in float32 and index with 64 bits.
+
+A program works on tiles of `ROWS` voxels by `COLUMNS` channels. The grid is (voxels, channels, batch). A volume is
+passed as a pointer and four strides, along the batch and the three axes, counted in voxels. `nx`, `ny` and `nz` are the
+lengths of the volume that the programs walk through. Sizes and switches are values, not constants, so that one compiled
+kernel serves every scan.
+"""
+
+# No `from __future__ import annotations`: Triton reads these annotations.
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _place(tile: tl.int32, nx: tl.int32, ny: tl.int32, nz: tl.int32, ROWS: tl.constexpr) -> tuple:
+    """The coordinates of a tile's voxels as columns, and which of them exist."""
+    voxel = tile * ROWS + tl.arange(0, ROWS)[:, None]
+    row = voxel // nz
+    x = row // ny
+    return x, row - x * ny, voxel - row * nz, x < nx
+
+
+@triton.jit
+def _channels(channels: tl.int32, COLUMNS: tl.constexpr) -> tuple:
+    """This program's channels as a row, and which of them exist."""
+    channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    return channel, channel < channels
+
+
+@triton.jit
+def _offsets(
+    sn: tl.int64,
+    sx: tl.int64,
+    sy: tl.int64,
+    sz: tl.int64,
+    x: tl.tensor,
+    y: tl.tensor,
+    z: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.int32,
+) -> tl.tensor:
+    voxel = tl.program_id(2).to(tl.int64) * sn + x.to(tl.int64) * sx + y.to(tl.int64) * sy + z.to(tl.int64) * sz
+    return voxel * channels + channel
+
+
+@triton.jit
+def _factor(
+    values: tl.tensor, channel: tl.tensor, channels: tl.int32, mask: tl.tensor, other: tl.constexpr
+) -> tl.tensor:
+    """This program's row of a float32 `[N, C]`."""
+    return tl.load(values + tl.program_id(2) * channels + channel, mask=mask, other=other)
+
+
+@triton.jit
+def _store_sums(out: tl.tensor, index: tl.constexpr, sums: tl.tensor, channel: tl.tensor, channels: tl.int32) -> None:
+    """Write this program's row to `out[index]`, which is `[N, C, programs]`."""
+    row = (index * tl.num_programs(2) + tl.program_id(2)).to(tl.int64) * channels + channel
+    tl.store(out + row * tl.num_programs(0) + tl.program_id(0), sums, mask=channel < channels)
+
+
+@triton.jit
+def _through_silu(grad: tl.tensor, z: tl.tensor, silu: tl.int32) -> tl.tensor:
+    sigmoid = tl.sigmoid(z)
+    return tl.where(silu != 0, grad * sigmoid * (1 + z * (1 - sigmoid)), grad)
+
+
+@triton.jit
+def _neighbours(j: tl.tensor, before: tl.int32, length: tl.int32) -> tuple:
+    """The nearer and the farther plane from which the upsampled plane j is made, and whether it isn't padding."""
+    near = (j + 1) // 2 - before
+    far = tl.minimum(tl.maximum(near + 1 - 2 * (j % 2), 0), length - 1)
+    return near, far, (near >= 0) & (near < length)
+
+
+@triton.jit
+def _reader(i: tl.tensor, tap: tl.int32, before: tl.int32, length: tl.int32, upsampled: tl.int32) -> tuple:
+    """One of the four upsampled planes that can read the plane i, and the share that it takes of it."""
+    j = 2 * (i + before) - 2 + tap
+    near, far, inside = _neighbours(tl.maximum(j, 0), before, length)
+    share = tl.where(near == i, 0.75, 0.0) + tl.where(far == i, 0.25, 0.0)
+    return j, tl.where(inside & (j >= 0) & (j < upsampled), share, 0.0)
+
+
+# The kernels follow. `monai_ext.ops.cuda.operators` compiles each in two forms.
+# fmt: off
+def activate(
+    source: tl.tensor, sn: tl.int64, sx: tl.int64, sy: tl.int64, sz: tl.int64,
+    out: tl.tensor, on: tl.int64, ox: tl.int64, oy: tl.int64, oz: tl.int64,
+    scale: tl.tensor, shift: tl.tensor, has_norm: tl.int32, silu: tl.int32,
+    mx: tl.int32, my: tl.int32, mz: tl.int32, px: tl.int32, py: tl.int32, pz: tl.int32,
+    nx: tl.int32, ny: tl.int32, nz: tl.int32, channels: tl.int32, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:
+    """Norm, SiLU and padding. The source has the lengths m, and starts at p in the result."""
+    x, y, z, exists = _place(tl.program_id(0), nx, ny, nz, ROWS)
+    channel, wanted = _channels(channels, COLUMNS)
+    inside = (x >= px) & (x < px + mx) & (y >= py) & (y < py + my) & (z >= pz) & (z < pz + mz)
+    offsets = _offsets(sn, sx, sy, sz, x - px, y - py, z - pz, channel, channels)
+    values = tl.load(source + offsets, mask=inside & wanted, other=0.0).to(tl.float32)
+    values *= _factor(scale, channel, channels, wanted & (has_norm != 0), 1.0)
+    values += _factor(shift, channel, channels, wanted & (has_norm != 0), 0.0)
+    values = tl.where(silu != 0, values * tl.sigmoid(values), values)
+    offsets = _offsets(on, ox, oy, oz, x, y, z, channel, channels)
+    tl.store(out + offsets, tl.where(inside, values, 0.0), mask=exists & wanted)
+
+
+def upsample(
+    source: tl.tensor, sn: tl.int64, sx: tl.int64, sy: tl.int64, sz: tl.int64,
+    out: tl.tensor, on: tl.int64, ox: tl.int64, oy: tl.int64, oz: tl.int64,
+    mx: tl.int32, my: tl.int32, mz: tl.int32, bx: tl.int32, by: tl.int32, bz: tl.int32,
+    nx: tl.int32, ny: tl.int32, nz: tl.int32, channels: tl.int32, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:
+    """Trilinear upsampling and padding. The source has the lengths m, and b says where it starts at a border."""
+    x, y, z, exists = _place(tl.program_id(0), nx, ny, nz, ROWS)
+    channel, wanted = _channels(channels, COLUMNS)
+    near_x, far_x, inside_x = _neighbours(x, bx, mx)
+    near_y, far_y, inside_y = _neighbours(y, by, my)
+    near_z, far_z, inside_z = _neighbours(z, bz, mz)
+    mask = exists & inside_x & inside_y & inside_z & wanted
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for i in tl.static_range(2):
+        for j in tl.static_range(2):
+            for k in tl.static_range(2):
+                at_x, at_y, at_z = far_x if i else near_x, far_y if j else near_y, far_z if k else near_z
+                offsets = _offsets(sn, sx, sy, sz, at_x, at_y, at_z, channel, channels)
+                share = (0.75 - 0.5 * i) * (0.75 - 0.5 * j) * (0.75 - 0.5 * k)
+                total += share * tl.load(source + offsets, mask=mask, other=0.0).to(tl.float32)
+    tl.store(out + _offsets(on, ox, oy, oz, x, y, z, channel, channels), total, mask=exists & wanted)
+
+
+def upsample_backward(
+    grad: tl.tensor, sn: tl.int64, sx: tl.int64, sy: tl.int64, sz: tl.int64,
+    out: tl.tensor, on: tl.int64, ox: tl.int64, oy: tl.int64, oz: tl.int64,
+    mx: tl.int32, my: tl.int32, mz: tl.int32, bx: tl.int32, by: tl.int32, bz: tl.int32,
+    nx: tl.int32, ny: tl.int32, nz: tl.int32, channels: tl.int32, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:
+    """The adjoint of `upsample`. Each voxel gathers from the 4 × 4 × 4 that read it, so no sum needs atomics."""
+    x, y, z, exists = _place(tl.program_id(0), nx, ny, nz, ROWS)
+    channel, wanted = _channels(channels, COLUMNS)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for taps in range(16):
+        at_x, share_x = _reader(x, taps // 4, bx, nx, mx)
+        at_y, share_y = _reader(y, taps % 4, by, ny, my)
+        for tap in tl.static_range(4):
+            at_z, share_z = _reader(z, tap, bz, nz, mz)
+            share = share_x * share_y * share_z
+            offsets = _offsets(sn, sx, sy, sz, at_x, at_y, at_z, channel, channels)
+            total += share * tl.load(grad + offsets, mask=exists & (share > 0) & wanted, other=0.0).to(tl.float32)
+    tl.store(out + _offsets(on, ox, oy, oz, x, y, z, channel, channels), total, mask=exists & wanted)
+
+
+def finish(
+    source: tl.tensor, sn: tl.int64, sx: tl.int64, sy: tl.int64, sz: tl.int64,
+    residual: tl.tensor, rn: tl.int64, rx: tl.int64, ry: tl.int64, rz: tl.int64,
+    out: tl.tensor, on: tl.int64, ox: tl.int64, oy: tl.int64, oz: tl.int64,
+    bias: tl.tensor, moments: tl.tensor, has_residual: tl.int32, stores: tl.int32,
+    nx: tl.int32, ny: tl.int32, nz: tl.int32, channels: tl.int32, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:
+    """Add the bias and the residual, and take the moments of what is stored. Without `stores`, only measure."""
+    channel, wanted = _channels(channels, COLUMNS)
+    added = tl.load(bias + channel, mask=wanted & (stores != 0), other=0.0)
+    # Welford's running moments, for each row of the tile.
+    counts = tl.zeros([ROWS, 1], tl.float32)
+    means = tl.zeros([ROWS, COLUMNS], tl.float32)
+    squares = tl.zeros([ROWS, COLUMNS], tl.float32)
+    tile = tl.program_id(0)
+    while tile * ROWS < nx * ny * nz:
+        x, y, z, exists = _place(tile, nx, ny, nz, ROWS)
+        mask = exists & wanted
+        values = tl.load(source + _offsets(sn, sx, sy, sz, x, y, z, channel, channels), mask=mask, other=0.0)
+        offsets = _offsets(rn, rx, ry, rz, x, y, z, channel, channels)
+        others = tl.load(residual + offsets, mask=mask & (has_residual != 0), other=0.0)
+        values = (values.to(tl.float32) + added + others.to(tl.float32)).to(out.dtype.element_ty)
+        tl.store(out + _offsets(on, ox, oy, oz, x, y, z, channel, channels), values, mask=mask & (stores != 0))
+        counts += exists.to(tl.float32)
+        distances = tl.where(exists, values.to(tl.float32) - means, 0.0)
+        steps = distances * (1 / tl.maximum(counts, 1.0))
+        means += steps
+        squares += distances * (distances - steps)
+        tile += tl.num_programs(0)
+    count = tl.sum(counts, 0, keep_dims=True)
+    mean = tl.sum(means * counts, 0, keep_dims=True) / count
+    square = tl.sum(squares + counts * (means - mean) * (means - mean), 0, keep_dims=True)
+    _store_sums(moments, 0, tl.broadcast_to(count, [1, COLUMNS]), channel, channels)
+    _store_sums(moments, 1, mean, channel, channels)
+    _store_sums(moments, 2, square, channel, channels)
+
+
+def norm_sums(
+    source: tl.tensor, sn: tl.int64, sx: tl.int64, sy: tl.int64, sz: tl.int64,
+    grad: tl.tensor, gn: tl.int64, gx: tl.int64, gy: tl.int64, gz: tl.int64,
+    means: tl.tensor, scales: tl.tensor, shifts: tl.tensor, sums: tl.tensor, silu: tl.int32,
+    nx: tl.int32, ny: tl.int32, nz: tl.int32, channels: tl.int32, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:
+    """The sums of g and of g · (x − mean), where g is the gradient taken back through SiLU."""
+    channel, wanted = _channels(channels, COLUMNS)
+    mean = _factor(means, channel, channels, wanted, 0.0)
+    scale = _factor(scales, channel, channels, wanted, 0.0)
+    shift = _factor(shifts, channel, channels, wanted, 0.0)
+    plain = tl.zeros([ROWS, COLUMNS], tl.float32)
+    centred = tl.zeros([ROWS, COLUMNS], tl.float32)
+    tile = tl.program_id(0)
+    while tile * ROWS < nx * ny * nz:
+        x, y, z, exists = _place(tile, nx, ny, nz, ROWS)
+        offsets = _offsets(sn, sx, sy, sz, x, y, z, channel, channels)
+        values = tl.load(source + offsets, mask=exists & wanted, other=0.0).to(tl.float32)
+        offsets = _offsets(gn, gx, gy, gz, x, y, z, channel, channels)
+        g = tl.load(grad + offsets, mask=exists & wanted, other=0.0).to(tl.float32)
+        g = _through_silu(g, values * scale + shift, silu)
+        plain += g
+        centred += g * (values - mean)
+        tile += tl.num_programs(0)
+    _store_sums(sums, 0, tl.sum(plain, 0, keep_dims=True), channel, channels)
+    _store_sums(sums, 1, tl.sum(centred, 0, keep_dims=True), channel, channels)
+
+
+def norm_backward(
+    source: tl.tensor, sn: tl.int64, sx: tl.int64, sy: tl.int64, sz: tl.int64,
+    grad: tl.tensor, gn: tl.int64, gx: tl.int64, gy: tl.int64, gz: tl.int64,
+    means: tl.tensor, scales: tl.tensor, shifts: tl.tensor, terms: tl.tensor, slopes: tl.tensor, silu: tl.int32,
+    nx: tl.int32, ny: tl.int32, nz: tl.int32, channels: tl.int32, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:
+    """Overwrite the gradient with `g * scale + term + slope * (x − mean)`. Computing g again is cheaper than storing it."""
+    x, y, z, exists = _place(tl.program_id(0), nx, ny, nz, ROWS)
+    channel, wanted = _channels(channels, COLUMNS)
+    scale = _factor(scales, channel, channels, wanted, 0.0)
+    offsets = _offsets(sn, sx, sy, sz, x, y, z, channel, channels)
+    values = tl.load(source + offsets, mask=exists & wanted, other=0.0).to(tl.float32)
+    offsets = _offsets(gn, gx, gy, gz, x, y, z, channel, channels)
+    g = tl.load(grad + offsets, mask=exists & wanted, other=0.0).to(tl.float32)
+    g = _through_silu(g, values * scale + _factor(shifts, channel, channels, wanted, 0.0), silu)
+    result = g * scale + _factor(terms, channel, channels, wanted, 0.0)
+    result += _factor(slopes, channel, channels, wanted, 0.0) * (values - _factor(means, channel, channels, wanted, 0.0))
+    tl.store(grad + offsets, result, mask=exists & wanted)
+# fmt: on

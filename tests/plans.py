@@ -1,0 +1,24 @@
+"""Plans drawn at random, so that small volumes meet every way of keeping, recomputing and offloading."""
+
+import math
+import random
+from unittest import mock
+
+from monai_ext.execution import dispatch, planner
+from monai_ext.execution.costs import Costs
+
+
+def random_plans(seed):
+    """A context in which the planner prices every sweep at random. Ranks that give the same seed plan alike."""
+    draw, options = random.Random(seed), Costs.options
+
+    def priced(costs, sweep, kept, thinnest_only):
+        thin = [option for option in options(costs, sweep, kept) if option.sweep.shrink <= 4][-4:]
+        option = draw.choice(thin)
+        yield option._replace(sweep=option.sweep._replace(seconds=draw.uniform(0.5, 1)))
+
+    def plan(request, budget):
+        with mock.patch.object(Costs, "options", priced):
+            return planner._Search(request, math.inf, offload=draw.random() < 0.6).run()
+
+    return mock.patch.object(dispatch, "plan_pass", plan)
