@@ -40,9 +40,13 @@ def latent_planes(latent: torch.Tensor) -> Planes:
 
 
 def label_planes(labels: torch.Tensor) -> Planes:
-    """An RAS label map `[1, X, Y, Z]` with a colour for each label from 1 to 255, and black for 0."""
-    colours = np.array([colorsys.hsv_to_rgb(label * _GOLDEN_RATIO % 1, 0.65, label > 0) for label in range(256)])
-    return [colours[plane[..., 0].astype(np.uint8)] for plane in _cut(labels[:1])]
+    """An RAS label map `[1, X, Y, Z]` with black for 0, and a colour for each other label in the three planes."""
+    planes = [plane[..., 0] for plane in _cut(labels[:1])]
+    present = np.unique(np.concatenate([plane.ravel() for plane in planes]))
+    colours = [
+        colorsys.hsv_to_rgb(rank * _GOLDEN_RATIO % 1, 0.65, float(label > 0)) for rank, label in enumerate(present)
+    ]
+    return [np.array(colours)[np.searchsorted(present, plane)] for plane in planes]
 
 
 def error_planes(error: torch.Tensor, limit: float) -> Planes:
