@@ -60,6 +60,7 @@ def test_the_scan_equals_monais_loop_and_lies_on_the_grid_of_the_mask(codes, gui
     assert json.loads((tmp_path / "out" / "ct_seed0_000.json").read_text())["mask"] == str(mask)
 
 
+@pytest.mark.slow
 def test_a_metatensor_does_as_well_as_a_file_and_the_background_can_stay(models, tmp_path, caplog):
     draw, lesion = partial(generate, **models[2]), np.where(LABELS == 6, 7, 0).astype(np.uint8)
     [cleared] = draw(mask=write(tmp_path / "labels.nii", lesion))
@@ -86,6 +87,7 @@ def test_another_spacing_is_only_for_the_drawing(tmp_path):
     np.testing.assert_allclose(restored[inner], heights(mask.affine, mask.labels.shape)[inner], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_mask_in_microns_is_the_same_mask(models, tmp_path):
     image = nib.Nifti1Image(LABELS, np.diag([1000, 1000, 1000, 1]) @ AFFINE)
     image.header.set_xyzt_units("micron")
@@ -104,6 +106,7 @@ def test_a_controlnet_of_format_version_1_still_opens():
     assert (controlnet.denoiser_id, controlnet.labels) == (model.denoiser_id(), [0, 1, 200])
 
 
+@pytest.mark.slow
 def test_an_earlier_sample_keeps_its_mask(models, tmp_path):
     options, out = models[2], tmp_path / "out"
     sample(output_dir=out, mask=write(tmp_path / "labels.nii"), **options)

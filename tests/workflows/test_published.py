@@ -77,6 +77,7 @@ def test_a_name_brings_its_autoencoder_scheduler_defaults_and_guidance(name, pub
     assert bool(caplog.messages) == (name == "rflow-mr")
 
 
+@pytest.mark.slow
 def test_an_mr_model_is_guided_unless_told_not_to_be(publish, caplog):
     (denoiser, vae), noise = publish("rflow-mr"), torch.randn(1, 4, 2, 2, 2)
     for given, scale in ((None, 15), (0, 0)):
@@ -97,6 +98,7 @@ def test_an_mr_model_is_guided_unless_told_not_to_be(publish, caplog):
         ({"modality": "t1"}, "never seen mri_t1"),
     ],
 )
+@pytest.mark.slow
 def test_what_a_model_doesnt_know_gets_a_warning(options, warning, publish, tmp_path, monkeypatch, caplog):
     publish("rflow-ct")
     monkeypatch.setattr(Generation, "scans", lambda self: [])
@@ -123,6 +125,7 @@ def test_wrong_pairs_are_refused_before_a_download(hub, tmp_path):
         sample(None, "rflow-mr", tmp_path, mask="mask.nii")
 
 
+@pytest.mark.slow
 def test_an_output_folder_with_the_models_name_doesnt_hide_it(publish, tmp_path, monkeypatch):
     publish("rflow-ct")
     monkeypatch.chdir(tmp_path)

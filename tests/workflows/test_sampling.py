@@ -178,6 +178,7 @@ def test_a_different_earlier_sample_is_renamed_with_its_files(tmp_path):
         assert json.loads((tmp_path / f"{name}.json").read_text())["spacing"] == [spacing] * 3
 
 
+@pytest.mark.slow
 def test_the_record_is_enough_to_draw_the_scan_again(tmp_path):
     path = run(MODEL, tmp_path, seed=7, count=2, modality="t1", guidance_scale=1.5)[1]
     record = json.loads((tmp_path / "mri_t1_seed7_001.json").read_text())
@@ -186,6 +187,7 @@ def test_the_record_is_enough_to_draw_the_scan_again(tmp_path):
     np.testing.assert_array_equal(again[0], voxels(path))
 
 
+@pytest.mark.slow
 def test_a_failed_write_leaves_the_earlier_sample_in_place(tmp_path, monkeypatch):
     run(MODEL, tmp_path, inference_steps=1)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
