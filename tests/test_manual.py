@@ -43,3 +43,10 @@ def test_the_training_loop_of_the_cache_page_gets_fresh_noise_in_every_epoch(tmp
     loop = next(text for language, text in blocks("cache.md") if language == "python")
     exec(f"{loop}        seen.add(latents.sum().item())", {"seen": (seen := set())})
     assert len(seen) == 10
+
+
+def test_the_format_page_reads_a_cache(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    encode(write_scan(tmp_path / "a.nii"), tmp_path)
+    exec(dict(blocks("cache-format.md"))["python"], {})
+    assert "a.nii  torch.Size([4, 8, 8, 8])" in capsys.readouterr().out
