@@ -6,15 +6,15 @@ import copy
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache, partial
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from monai_ext.execution import report_progress
 from monai_ext.networks import AutoencoderKlMaisi
-from monai_ext.networks.blocks import MaisiResBlock
 from monai_ext.parallel import init_layout
 from monai_ext.parallel.ranks import all_gather
 from monai_ext.utils.arguments import flag, integer
@@ -33,6 +33,7 @@ _NATIVE = {"bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}, "float16": {"avx512_
 _SHARE_OF_FREE_MEMORY = 0.7
 _SHARE_AFTER_RUNNING_OUT = 0.6
 _LONG_PASS_SECONDS = 10
+_BAR = "{l_bar}{bar}| {elapsed} so far, {remaining} left"
 
 
 class _Default(str):
@@ -149,11 +150,8 @@ class Runtime:
 
     def least_memory(self, vae: AutoencoderKlMaisi, step: Step, size: Sequence[int]) -> int:
         """The smallest `max_memory` with which `encode` or `decode` accepts one input of this spatial size."""
-        shape = [
-            1,
-            vae.config["in_channels"] if step == "encode" else vae.latent_channels,
-            *self._window(vae, step, size),
-        ]
+        channels = vae.config["in_channels"] if step == "encode" else vae.latent_channels
+        shape = [1, channels, *self._window(vae, step, size)]
         with self.autocast(), self._configured(vae, shape):
             return vae.estimate_memory(shape, step).minimum
 
@@ -205,7 +203,7 @@ class Runtime:
         if self._compiler is not None and vae.max_memory is None and self.layout.group is None:
             result = self._compiler.run(method, x)
         else:
-            with self._progress(vae.encoder if step == "encode" else vae.decoder, step):
+            with self._progress(step):
                 result = method(x)
         if step == "encode":
             result = torch.cat([part.float() for part in result], dim=1)
@@ -243,18 +241,11 @@ class Runtime:
         return min((size for size in known.flatten().tolist() if size >= 0), default=None)
 
     @contextmanager
-    def _progress(self, coder: torch.nn.Module, step: str) -> Iterator[None]:
-        """A bar over the residual blocks, which appears only if the pass is long."""
-        blocks = [block for block in coder.modules() if isinstance(block, MaisiResBlock)]
+    def _progress(self, step: Step) -> Iterator[None]:
+        """A bar with the time that is left, which appears only if the pass is long."""
         hidden = None if self.layout.is_main else True
-        bar = tqdm(desc=step, total=len(blocks), unit="block", leave=False, delay=_LONG_PASS_SECONDS, disable=hidden)
-
-        def advance(*_: object) -> None:
-            bar.update()
-
-        with bar, ExitStack() as hooks:
-            for block in blocks:
-                hooks.enter_context(block.register_forward_hook(advance))
+        bar = tqdm(desc=step, total=1, bar_format=_BAR, leave=False, delay=_LONG_PASS_SECONDS, disable=hidden)
+        with bar, report_progress(lambda done, total: bar.update(done / total - bar.n)):
             yield
 
 

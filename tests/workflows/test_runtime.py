@@ -1,5 +1,7 @@
+import io
 import logging
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -8,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from monai.inferers import sliding_window_inference
+from tqdm import tqdm
 
 from monai_ext.utils.hardware import free_memory
 from monai_ext.workflows import compilation, runtime
@@ -122,6 +125,17 @@ def test_windows_are_those_of_monais_inferer_around_monais_network():
     assert error(mu, twin.encode(x)[0]) > 1e-2
     thin = x[..., :8]  # It is longer than a window, but has no more voxels.
     assert_equal(runner.encode(network, thin), twin.encode(thin))
+
+
+def test_a_long_pass_shows_the_time_left_without_hooks(monkeypatch):
+    screen, network = io.StringIO(), build()
+    always = {"file": screen, "disable": False, "delay": 0, "mininterval": 0, "miniters": 0}
+    monkeypatch.setattr(runtime, "tqdm", lambda **options: tqdm(**options | always))
+    watch(network, monkeypatch, lambda _: any(module._forward_hooks for module in network.modules()) and pytest.fail())
+    Runtime(num_splits=2, device="cpu").encode(network, volume(1, 1, 64, 32, 32))
+    shown = [int(percent) for percent in re.findall(r"encode: +(\d+)%.*? so far, \d\d:\d\d left", screen.getvalue())]
+    assert shown == sorted(shown)
+    assert (len(set(shown)) > 4, shown[-1]) == (True, 100)
 
 
 def test_nvidias_windows():
