@@ -88,7 +88,7 @@ def test_a_name_that_is_not_utf_8_goes_through_every_command(tmp_path, capsys):
     assert (tmp_path / "out" / odd.name).is_file()
     odd.unlink()
     assert run("cache prune cache") == 0
-    assert "caf\\xe9.nii.gz is gone" in capsys.readouterr().out
+    assert "caf\\udce9.nii.gz is gone" in capsys.readouterr().out
 
 
 def test_sample_and_export_do_what_the_functions_do(tmp_path):

@@ -57,8 +57,16 @@ def create_atomically(path: Path, data: bytes) -> None:
 
 
 def printable(text: str) -> str:
-    """Text that can be written as UTF-8, although it may hold a file name that isn't. Such bytes become ``\\xe9``."""
-    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    """Text that can be written as UTF-8, although it may hold a file name that isn't. Its odd bytes are escaped."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def is_empty_or_missing(folder: Path) -> bool:
+    """Whether a folder looks like one on a disk that isn't mounted. Hidden files don't count."""
+    try:
+        return all(name.startswith(".") for name in os.listdir(folder))
+    except OSError:
+        return True
 
 
 def leftovers(folder: Path) -> list[Path]:

@@ -18,6 +18,7 @@ from monai_ext.data.io.files import Content, split_suffix
 from monai_ext.data.misread import was_misread
 from monai_ext.data.scan import Scan
 from monai_ext.utils.arguments import flag
+from monai_ext.utils.files import is_empty_or_missing
 from monai_ext.utils.status import work_under_way
 
 __all__ = ["prune_cache"]
@@ -60,7 +61,7 @@ def prune_cache(cache_dir: str | os.PathLike, *, dry_run: bool = False, force: b
     datalists, known = Datalists(), {listing for entry in entries.values() for listing in listings_of(entry.scan)}
     for file, entry in tqdm(entries.items(), "Checking sources", unit="entry"):
         try:
-            if reason := _why_invalid(entry, datalists, known):
+            if reason := _why_invalid(entry, datalists, known, force):
                 reasons[file] = f"{entry.scan.path} {reason}"
         except (OSError, ScanError) as error:
             logger.warning("Keeping %s, because its source can't be checked: %s", file.name, error)
@@ -76,8 +77,8 @@ def prune_cache(cache_dir: str | os.PathLike, *, dry_run: bool = False, force: b
 
 def _without_unreachable(entries: dict[Path, Entry]) -> dict[Path, Entry]:
     """Leave out the entries of scans whose own folder is empty or missing, and say so."""
-    is_empty = memoise(_is_empty_or_missing)
-    kept = {file: f for file, entry in entries.items() if (f := next(filter(is_empty, _folders(entry.scan)), None))}
+    is_empty = memoise(is_empty_or_missing)
+    kept = {file: folder for file, entry in entries.items() for folder in _folders(entry.scan) if is_empty(folder)}
     if kept:
         logger.warning(
             "Keeping %d entries of scans whose folder is empty or missing, such as %s. If its disk isn't mounted, "
@@ -94,14 +95,7 @@ def _folders(scan: Scan) -> list[Path]:
     return [target.parent if suffix else target for target, suffix in targets]
 
 
-def _is_empty_or_missing(folder: Path) -> bool:
-    try:
-        return all(name.startswith(".") for name in os.listdir(folder))
-    except OSError:
-        return True
-
-
-def _why_invalid(entry: Entry, datalists: Datalists, known: Iterable[Listing]) -> str | None:
+def _why_invalid(entry: Entry, datalists: Datalists, known: Iterable[Listing], force: bool) -> str | None:
     scan = entry.scan
     try:
         if Content.of(scan.paths, entry.content).sha256 != entry.content.sha256:
@@ -109,6 +103,6 @@ def _why_invalid(entry: Entry, datalists: Datalists, known: Iterable[Listing]) -
     except (FileNotFoundError, NotADirectoryError):
         return "is gone"
     # All the cache's datalists are asked, because an entry of format version 1 recorded only one of its own.
-    if datalists.have_dropped(scan, known):
+    if datalists.have_dropped(scan, known, force):
         return f"is no longer in {' or '.join(str(file) for file, _ in listings_of(scan))}"
     return "was misread by an earlier release" if was_misread(scan.path, entry.geometry) else None

@@ -1,9 +1,11 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from monai_ext.data import CacheError, LatentCache
-from monai_ext.workflows import describe_cache, prune_cache
+from monai_ext.data.cache.store import WritableCache
+from monai_ext.workflows import FailedInputsError, describe_cache, prune_cache
 from tests.encoding import cached, encode
 from tests.scans import flip_bit, write_json, write_scan, write_scans
 
@@ -109,3 +111,25 @@ def test_a_scan_that_left_its_datalist_but_is_named_again_stays_with_its_fields(
     assert encode(first, tmp_path) == encode(first, tmp_path) == ["unchanged"]
     assert not prune_cache(tmp_path / "cache")
     assert cached(tmp_path)[0]["age"] == 3
+
+
+def test_a_datalist_on_an_unmounted_disk_still_counts(tmp_path):
+    shared, other = map(str, write_scans(tmp_path, 2))
+    (tmp_path / "disk").mkdir()
+    encode([write_json(tmp_path / name, [shared, other]) for name in ("a.json", "disk/b.json")], tmp_path)
+    write_json(tmp_path / "a.json", [other])
+    (tmp_path / "disk/b.json").unlink()
+    assert not prune_cache(tmp_path / "cache")
+    assert len(prune_cache(tmp_path / "cache", force=True)) == 1
+
+
+def test_a_dicom_folder_that_looks_unmounted_keeps_its_entry(tmp_path):
+    (series := tmp_path / "series").mkdir()
+    encode(write_scans(tmp_path, 2), tmp_path)
+    cache = WritableCache(tmp_path / "cache")
+    entry, mu, sigma = cache.read(cache.files()[0])
+    cache.write(replace(entry, scan=replace(entry.scan, path=series)), mu, sigma)
+    with pytest.raises(FailedInputsError):
+        encode(write_json(tmp_path / "list.json", ["series"]), tmp_path)
+    assert not prune_cache(tmp_path / "cache")
+    assert len(cache) == 3

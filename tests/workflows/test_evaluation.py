@@ -84,4 +84,4 @@ def test_odd_names_stay_text_in_the_table(datalist, tmp_path):
     for name in ("=1+1", os.fsdecode(b"caf\xe9")):
         shutil.copy(datalist.with_name("a.nii.gz"), scans / f"{name}.nii.gz")
     evaluate(scans, WEIGHTS, tmp_path, modality="ct")
-    assert list(table(tmp_path)) == ["'=1+1", "caf\\xe9"]
+    assert list(table(tmp_path)) == ["'=1+1", "caf\\udce9"]

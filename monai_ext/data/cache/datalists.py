@@ -10,6 +10,7 @@ from pathlib import Path
 from monai_ext.data.cache.nvidia import embedding_path
 from monai_ext.data.io.discovery import find_scans
 from monai_ext.data.scan import Scan
+from monai_ext.utils.files import is_empty_or_missing
 
 __all__ = ["Datalists", "Listing", "listings_of"]
 
@@ -35,13 +36,18 @@ class Datalists:
         places = self._read(*listing)
         return None if places is None else self._place(scan.path) in places
 
-    def have_dropped(self, scan: Scan, others: Iterable[Listing] = ()) -> bool:
-        """Whether a scan was taken out of one of its datalists, and is in none of the rest and none of `others`."""
-        own = listings_of(scan)
-        answers = [self.lists(listing, scan) for listing in own]
-        # A datalist that is there but can't be read may well list it.
-        doubtful = (answer is None and os.path.lexists(file) for answer, (file, _) in zip(answers, own, strict=True))
-        if False not in answers or True in answers or any(doubtful):
+    def have_dropped(self, scan: Scan, others: Iterable[Listing] = (), force: bool = False) -> bool:
+        """
+        Whether a scan was taken out of one of its datalists, and is in none of the rest and none of `others`.
+
+        A datalist that can't be read may well list it, unless it was deleted. Without `force`, one counts as deleted
+        only if other files are still in its folder.
+        """
+        answers = {listing: self.lists(listing, scan) for listing in listings_of(scan)}
+        if False not in answers.values() or True in answers.values():
+            return False
+        unreadable = [file for (file, _), answer in answers.items() if answer is None]
+        if any(os.path.lexists(file) or (not force and is_empty_or_missing(file.parent)) for file in unreadable):
             return False
         return not any(self.lists(listing, scan) for listing in others)
 

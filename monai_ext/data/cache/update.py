@@ -153,10 +153,12 @@ def _merged(scan: Scan, before: Scan, datalists: Datalists) -> Scan:
     Naming it again by itself or by its folder takes away neither its datalist's fields nor its root. It stays in each
     earlier datalist that hasn't dropped it.
     """
-    if before.path == scan.path:
+    if stayed := before.path == scan.path:
         scan = replace(scan, root=common_root([scan, before]))
+    # A datalist that can't be read gets the benefit of the doubt, unless it was left behind by a move.
+    keeping = (True, None) if stayed else (True,)
     now = listings_of(scan)
-    earlier = [each for each in listings_of(before) if each not in now and datalists.lists(each, scan) is not False]
+    earlier = [each for each in listings_of(before) if each not in now and datalists.lists(each, scan) in keeping]
     if before.dataset_dir and not scan.datalist:
         datalist = before.datalist if (before.datalist, before.dataset_dir) in earlier else None
         scan = replace(
