@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 
+from monai_ext.data import Preprocessing
+from monai_ext.data.io.discovery import find_scans
 from monai_ext.networks.controlnet import ControlNetModel
 from monai_ext.networks.diffusion_model import DiffusionModel
 from monai_ext.training.controlnet import ControlNetRecipe
 from monai_ext.workflows import encode, generate, train_controlnet, train_diffusion
 from tests.workflows import tiny
-from tests.workflows.configs import FIXTURES
+from tests.workflows.configs import FIXTURES, run_here
 from tests.workflows.tiny import AfterStep, loop, saved_weights
 
 WEIGHTS, DENOISER = FIXTURES / "autoencoder_v1", FIXTURES / "diffusion_v1"
@@ -89,3 +91,57 @@ def test_a_bad_label_map_is_named_before_a_weight_changes(label, message, datali
         train_controlnet(
             tmp_path, loop(1, AfterStep(pytest.fail)), cache_dir=tmp_path / "cache", diffusion_weights=DENOISER
         )
+
+
+def threshold(hounsfield):
+    """0 for air and lung, 1 for soft tissue, and 2 for bone."""
+    return np.digitize(hounsfield, [-400, 200]).astype(np.uint8)
+
+
+def write_cubes(ct_folder, folder):
+    """Cubes of 24³ voxels of 4 mm that hold both air and tissue, with masks. The shoulder's are held out."""
+    random, sections = np.random.default_rng(0), {"training": [], "validation": []}
+    for name, count in {"abdomen_pelvis_3mm": 12, "chest_1p5mm": 12, "shoulder": 4}.items():
+        [scan] = find_scans(ct_folder / f"{name}.nii.gz", "ct")
+        image, geometry = Preprocessing(spacing=4)(scan)
+        entries = sections["validation" if name == "shoulder" else "training"]
+        while count:
+            x, y, z = random.integers(np.subtract(geometry.extent, 23))
+            cube = image[0, x : x + 24, y : y + 24, z : z + 24].numpy() * 2000 - 1000
+            if 0.2 < threshold(cube).astype(bool).mean() < 0.7:
+                count -= 1
+                entries.append({"image": f"{name}_{count}.nii", "label": f"{name}_{count}_mask.nii", "modality": "ct"})
+                for key, voxels in (("image", cube), ("label", threshold(cube))):
+                    nib.save(nib.Nifti1Image(voxels, np.diag([4, 4, 4, 1])), folder / entries[-1][key])
+    (folder / "list.json").write_text(json.dumps(sections))
+    return folder / "list.json"
+
+
+@pytest.mark.net
+@pytest.mark.slow
+def test_a_short_training_follows_the_masks_of_a_held_out_ct(real_data, tmp_path):
+    datalist, common = write_cubes(real_data / "volumes" / "ct", tmp_path), {"output_dir": tmp_path, "checkpoint_every": 100}
+    keys = {"max_steps": 60, "patch_size": 24, "pad_to": 24, "augmentation": []}
+    weights = run_here("train+small", datalist=datalist, **keys, **common)
+    encode(datalist, weights, tmp_path / "cache", preprocessing=Preprocessing(pad_to=24))
+    common |= {"cache_dir": tmp_path / "cache", "max_steps": 100}
+    levels = {"num_channels": [16, 32], "attention_levels": [False, False], "num_head_channels": 8}
+    # For latents this small, NVIDIA's scheduler would seldom draw the noisy timesteps at which the mask matters.
+    scheduler = {"_target_": "monai.networks.schedulers.RFlowScheduler", "_mode_": "callable"}
+    keys = {"scheduler": scheduler, **{f"denoiser::{name}": value for name, value in levels.items()}}
+    model = run_here("train_diffusion+small", **keys, **common)
+    controlnet = run_here("train_controlnet+small", diffusion_weights=model, **common)
+
+    steered, free, filled = [], [], []
+    for mask in sorted(tmp_path.glob("shoulder_*_mask.nii")):
+        body = nib.load(mask).get_fdata() > 0
+        # Without keep_background, the mask would be imposed on the sample afterwards.
+        steering = {"mask": mask, "controlnet_weights": controlnet, "keep_background": True}
+        for scores, options in ((steered, steering), (free, {})):
+            [scan] = generate(weights, model, inference_steps=10, seed=len(scores), **options)
+            drawn = threshold(scan[0].numpy()) > 0
+            scores.append(2 * (drawn & body).sum() / (drawn.sum() + body.sum()))
+        filled.append(2 * body.sum() / (body.size + body.sum()))  # a sample that is tissue everywhere
+    steered, free, filled = map(np.mean, (steered, free, filled))
+    print(f"Dice of the body: {steered:.2f} with the ControlNet, {free:.2f} without, {filled:.2f} if all is tissue")
+    assert steered > max(free, filled) + 0.1
