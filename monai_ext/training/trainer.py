@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from ignite.engine import Engine, Events
-from monai.engines import Trainer
+from monai.engines import Evaluator, Trainer
 from monai.handlers import EarlyStopHandler, LrScheduleHandler, ValidationHandler
 from monai.utils import ensure_tuple
 from torch.nn.parallel import DistributedDataParallel
@@ -64,7 +64,8 @@ class ResumableTrainer(Trainer):
         checkpoint_every: the number of steps between validations, checkpoints and pictures. By default it is 1000, or
             a quarter of a shorter run.
         seed: must be the same to resume a run. It decides the noise if the loader isn't a `ResumableLoader`.
-        evaluator: picks the best model. It runs at each checkpoint, unless a `ValidationHandler` of yours runs it.
+        evaluator: runs at each checkpoint, unless a `ValidationHandler` of yours runs it. A `LossEvaluator` also runs
+            at the end, and picks the best model.
         train_handlers: MONAI or ignite handlers to attach. An optimiser that has a scheduler of yours is left to it,
             without `warmup_steps`, `lr_schedule` or `lr_decay`.
 
@@ -95,7 +96,7 @@ class ResumableTrainer(Trainer):
         epoch_length: int | None = None,
         checkpoint_every: int | None = None,
         seed: int = 0,
-        evaluator: LossEvaluator | None = None,
+        evaluator: Evaluator | None = None,
         train_handlers: Sequence[Any] = (),
     ) -> None:
         self.max_steps, self.seed = integer("max_steps", max_steps), integer("seed", seed, 0)
@@ -117,13 +118,13 @@ class ResumableTrainer(Trainer):
             _check_optimizer(name, optimizers[name], network)
         # Over all ranks, those of a group too: their gradients may differ by rounding, and their weights must not.
         self._replicated = DistributedDataParallel(recipe) if dist.is_initialized() else None
-        self.evaluator = evaluator or LossEvaluator([])
+        self.evaluator = evaluator if isinstance(evaluator, LossEvaluator) else LossEvaluator([])
         self.evaluator.set_trainer(self)
         self._folder = RunFolder(output_dir, recipe.name)
         self._settings: dict[str, Any] = {"lr_decay": 0.0 if lr_decay is None and lr_schedule else lr_decay}
         self._validated_at = self._saved_at = 0
         self._got_sigterm = self._is_stopping = False
-        self._attach(ensure_tuple(train_handlers or ()))
+        self._attach(ensure_tuple(train_handlers or ()), evaluator or self.evaluator)
 
     def run(self) -> Path:  # type: ignore[override]
         """
@@ -162,10 +163,11 @@ class ResumableTrainer(Trainer):
             logger.info("The model is in %s", folder.latest)
         return folder.latest
 
-    def _attach(self, handlers: Sequence[Any]) -> None:
-        evaluator, everyone = self.evaluator, [*handlers, *self.evaluator.handlers]
+    def _attach(self, handlers: Sequence[Any], evaluator: Evaluator) -> None:
+        everyone = [*handlers, *self.evaluator.handlers]
+        has_examples = evaluator is not self.evaluator or len(self.evaluator.dataset) > 0
         is_validated = any(isinstance(each, ValidationHandler) and each.validator is evaluator for each in handlers)
-        if (is_validated or evaluator.handlers) and not len(evaluator.dataset):
+        if (is_validated or self.evaluator.handlers) and not has_examples:
             raise ValueError(
                 "There are handlers for the evaluator, but no examples to validate on. List some scans under "
                 '"validation" in the datalist.'
@@ -174,10 +176,10 @@ class ResumableTrainer(Trainer):
         # These handlers change what the checkpoint holds, so with them it waits until all have had their turn.
         self._saves_late = any(isinstance(each, LrScheduleHandler | ValidationHandler) for each in handlers)
 
-        evaluator.add_event_handler(Events.COMPLETED, self._keep_if_best)
+        self.evaluator.add_event_handler(Events.COMPLETED, self._keep_if_best)
         self.add_event_handler(Events.GET_BATCH_STARTED, self._between_steps)
         self.add_event_handler(Events.ITERATION_COMPLETED, self._folder.log_step)
-        if len(evaluator.dataset) and not is_validated:
+        if has_examples and not is_validated:
             ValidationHandler(self.checkpoint_every, evaluator, epoch_level=False).attach(self)
         self.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
         self.add_event_handler(Events.COMPLETED, self._finish)

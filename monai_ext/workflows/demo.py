@@ -23,6 +23,7 @@ from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.intensity import scale_intensity
 from monai_ext.training.loop import TrainingLoop
 from monai_ext.utils.pictures import draw, image_planes, latent_planes, save_picture
+from monai_ext.utils.status import work_under_way
 from monai_ext.workflows.autoencoder_training import train
 from monai_ext.workflows.config import BUNDLE
 from monai_ext.workflows.decoding import decode
@@ -46,12 +47,14 @@ _PRODUCTS = ("autoencoder", "diffusion", "cache", "checkpoints", "tensorboard", 
 
 def demo(inputs: Sequence[str | os.PathLike], output_dir: str | os.PathLike, modality: str | None = None) -> None:
     """
+    Train small models on a few scans, and draw what they do.
+
     Args:
-        inputs: files, folders and datalists. Without any, the T1 of a head that nibabel ships.
+        inputs: files, folders and datalists. Without any, it takes the T1 scan of a head that nibabel ships.
         output_dir: gets everything. What an earlier demo left there is replaced.
-        modality: by default a scan counts as CT if it has values as low as those of air, and else as MR.
+        modality: that of the scans. By default one is CT if it has values as low as those of air, and else MR.
     """
-    folder, runtime = Path(output_dir).expanduser().resolve(), Runtime()
+    folder, runtime = Path(output_dir).expanduser().resolve(), Runtime(precision="auto")
     scans = find_scans(inputs, modality) if inputs else find_scans(NIBABEL_SCAN, "mri_t1")
     scans = [scan for scan in scans if not any(scan.path.is_relative_to(folder / name) for name in _PRODUCTS)]
     if not scans:
@@ -62,8 +65,12 @@ def demo(inputs: Sequence[str | os.PathLike], output_dir: str | os.PathLike, mod
         logger.info("To be quick, the demo takes only the first %d of the %d scans.", _MOST_SCANS, len(scans))
     scans = [replace(scan, modality=_modality_of(scan)) for scan in scans[:_MOST_SCANS]]
     size, spacing = _small_grid(scans)
-    preprocessing = Preprocessing(spacing)
     _clear(folder)
+    with work_under_way():
+        _run(scans, size, Preprocessing(spacing), runtime, folder)
+
+
+def _run(scans: list[Scan], size: list[int], preprocessing: Preprocessing, runtime: Runtime, folder: Path) -> None:
     datalist, cache = folder / "demo_datalist.json", folder / "cache"
     entries = [{"image": str(scan.path), "modality": scan.modality} for scan in scans]
     datalist.write_text(json.dumps({"training": entries}, indent=2), encoding="utf-8")
@@ -107,6 +114,8 @@ def _loop(steps: int, learning_rate: float, batch_size: int) -> TrainingLoop:
 
 
 def _modality_of(scan: Scan) -> str:
+    if len(scan.paths) > 1 or (scan.modality and len(scan.checked_modalities()) > 1):
+        raise ValueError(f"The demo takes scans with one contrast, but {scan.path} has several. Give it only one.")
     if scan.modality:
         return scan.checked_modality()
     modality = "ct" if np.nanmin(open_volume(scan.path).read()) < -500 else "mri"

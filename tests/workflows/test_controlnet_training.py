@@ -120,7 +120,10 @@ def write_cubes(ct_folder, folder):
 @pytest.mark.net
 @pytest.mark.slow
 def test_a_short_training_follows_the_masks_of_a_held_out_ct(real_data, tmp_path):
-    datalist, common = write_cubes(real_data / "volumes" / "ct", tmp_path), {"output_dir": tmp_path, "checkpoint_every": 100}
+    datalist, common = (
+        write_cubes(real_data / "volumes" / "ct", tmp_path),
+        {"output_dir": tmp_path, "checkpoint_every": 100},
+    )
     keys = {"max_steps": 60, "patch_size": 24, "pad_to": 24, "augmentation": []}
     weights = run_here("train+small", datalist=datalist, **keys, **common)
     encode(datalist, weights, tmp_path / "cache", preprocessing=Preprocessing(pad_to=24))

@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+import yaml
 from ignite.engine import Events
 from monai.engines import Evaluator, Trainer
 from monai.engines.utils import IterationEvents
@@ -43,6 +44,11 @@ def build(datalist, tmp_path):
     return build
 
 
+def inputs_of(config, datalist, cache):
+    frozen = {"diffusion_weights": FIXTURES / "diffusion_v1"} if config == "train_controlnet" else {}
+    return {"datalist": datalist} if config == "train" else {"cache_dir": cache, **frozen}
+
+
 def refusal(function, *args):
     with pytest.raises(RuntimeError) as failure:
         function(*args)
@@ -60,10 +66,7 @@ def sigterm_after(step):
 
 @pytest.mark.parametrize("config", ["train", "train_diffusion", "train_controlnet"])
 def test_the_ids_name_the_objects_that_train(config, datalist, cache, tmp_path):
-    keys = {"train": {"datalist": datalist}, "train_diffusion": {"cache_dir": cache}}.get(config) or {
-        "cache_dir": cache,
-        "diffusion_weights": FIXTURES / "diffusion_v1",
-    }
+    keys = inputs_of(config, datalist, cache)
     saver = {"_target_": "CheckpointSaver", "save_dir": "@output_dir", "save_final": True, "final_filename": "last.pt"}
     saver["save_dict"] = {"model": "@network", "optimizer": "@network_optimizer"}
     workflow = start(f"{config}+tiny", output_dir=tmp_path, max_steps=1, handlers=[saver], **keys)
@@ -159,6 +162,44 @@ def test_validation_and_early_stopping(build, tmp_path):
     image = get("val_dataset")[0]["image"][None]
     assert logged[-1].value == pytest.approx((get("network").reconstruct(image) - image).abs().mean().item(), rel=1e-4)
     assert get("evaluator").state.best_metric == pytest.approx(min(event.value for event in logged))
+
+
+def test_another_evaluator_runs_at_each_checkpoint(build):
+    evaluator = {"_target_": "SupervisedEvaluator", "device": "cpu", "network": "@network", "decollate": False}
+    evaluator |= {"val_data_loader": {"_target_": "DataLoader", "dataset": "@val_dataset"}}
+    get, steps = build(evaluator=evaluator, checkpoint_every=2), []
+    get("evaluator").add_event_handler(Events.COMPLETED, lambda: steps.append(get("trainer").state.iteration))
+    get("trainer").run()
+    assert steps == [2, 4]
+
+
+def test_the_overlays_of_the_manual(build, datalist, tmp_path, monkeypatch):
+    page = (FIXTURES.parents[1] / "docs" / "bundle.md").read_text(encoding="utf-8")
+    handlers, dataset = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", page, re.DOTALL))
+    monkeypatch.chdir(datalist.parent)
+    build(**handlers, **dataset, max_steps=2)("trainer").run()
+    assert curve(tmp_path, "autoencoder", "learning_rate") == pytest.approx([0.01, 0.005])
+    assert len(curve(tmp_path, "autoencoder", "validation_loss")) == len(os.listdir(tmp_path / "mine")) == 1
+
+
+@pytest.mark.parametrize("config", ["train", "train_diffusion", "train_controlnet"])
+def test_on_a_gpu_auto_trains_in_float16_and_resumes(config, cuda, datalist, cache, tmp_path):
+    keys = {**inputs_of(config, datalist, cache), "output_dir": tmp_path, "device": str(cuda)}
+    if config == "train":
+        keys |= {"adversarial_weight": 0.1, "discriminator::channels": 2, "discriminator::num_layers_d": 1}
+    for steps in (1, 2):
+        trainer = start(f"{config}+tiny", max_steps=steps, **keys).parser.get_parsed_content("trainer")
+        folder = trainer.run()
+    assert (trainer.runtime.precision, next(trainer.network.parameters()).device.type) == ("float16", "cuda")
+    assert torch.load(tmp_path / "checkpoints" / f"{folder.name}.pt", "cpu")["loss_scaler"]["scale"] > 0
+    if config != "train":  # The noise comes from the device, so the losses are only alike.
+        start(f"{config}+tiny", max_steps=2, **keys | {"output_dir": tmp_path / "cpu", "device": "cpu"}).run()
+        assert curve(tmp_path, folder.name, "loss") == pytest.approx(
+            curve(tmp_path / "cpu", folder.name, "loss"), rel=0.2
+        )
+    assert {(each.dtype, bool(each.isfinite().all())) for each in saved_weights(folder).values()} == {
+        (torch.float32, True)
+    }
 
 
 def test_handlers_for_an_evaluator_without_examples_are_refused(build):
