@@ -34,7 +34,7 @@ def describe_cache(cache_dir: str | os.PathLike) -> str:
         **{name.replace("_", " "): value for name, value in cache.settings.preprocessing.items()},
         "scale factor": entries and f"{scale_factor_of(entry.moments for entry in entries):.6g}",
         "sections": _tally(section for entry in entries for section in entry.scan.sections),
-        "modalities": _tally(str(entry.scan.modality) for entry in entries),
+        "modalities": _tally("+".join(entry.scan.checked_modalities()) for entry in entries),
         "shapes": _tally("×".join(map(str, entry.shape)) for entry in entries),
         "fields": _tally(field for entry in entries for field in entry.scan.fields),
         "flips": _tally(entry.flip for entry in entries if entry.flip),

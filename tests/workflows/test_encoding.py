@@ -358,3 +358,10 @@ def test_matching_moved_folders_takes_work_in_proportion_to_their_number(alike, 
         return pstats.Stats(profile).total_calls
 
     assert calls(200) < 5 * calls(50)
+
+
+def test_a_renamed_scan_takes_its_own_entry_and_not_that_of_an_identical_scan(tmp_path):
+    first, second = (write_scan(tmp_path / name) for name in ("a.nii", "b.nii"))
+    encode([first, second], tmp_path)
+    assert encode(second.rename(tmp_path / "c.nii"), tmp_path) == ["updated"]
+    assert [item["id"] for item in cached(tmp_path)] == ["a.nii", "c.nii"]
