@@ -1,0 +1,207 @@
+"""The back end whose native kernels take a box through a whole stage in one pass through the cache.
+
+The native code has one kind of convolution, with its origin, taps and stride as arguments. This file expresses the
+network's convolutions, and the gradients of their inputs, in those terms.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from monai_ext.ops.backend import Backend, Kernel, Speed, WorkSpace
+from monai_ext.ops.cpu.native import operators
+from monai_ext.ops.cpu.native.library import Convolution, Source, Target, Volume, load
+from monai_ext.ops.cpu.pytorch import TorchBackend
+from monai_ext.ops.geometry import TILE, Borders, ConvKind, ceil_div, cut
+from monai_ext.ops.memory import Buffer, empty
+from monai_ext.ops.norm import Norm
+from monai_ext.ops.stage import Stage
+
+# With fewer voxels, transforming the weights costs more than it saves. With fewer channels, transforming the voxels.
+_WINOGRAD_VOXELS = 1000
+_WINOGRAD_CHANNELS = 3
+# The multiply-adds that one thread does in less than a second. Ctrl-C has to wait for the end of a call.
+_CALL_PRODUCTS = {"portable": 3e9, "avx2": 1e10, "avx512": 2e10}
+# For each thread, how much of the gradient of an upsampled volume exists at a time.
+_FINE_ELEMENTS = 1 << 21
+
+
+class Filter(NamedTuple):
+    """How the native convolution reads its input: the taps along each axis, the stride, and the algorithm."""
+
+    taps: tuple[int, ...]
+    stride: int
+    winograd: bool
+
+
+def _filter(kind: ConvKind, inputs: int, shape: Sequence[int]) -> Filter:
+    """For a convolution from this many channels, in a stage whose whole result has this `shape`."""
+    if kind is ConvKind.POINT:
+        return Filter((1, 1, 1), 1, False)
+    if kind is ConvKind.DOWN:
+        return Filter((3, 3, 3), 2, False)
+    return Filter((3, 3, 3), 1, inputs >= _WINOGRAD_CHANNELS and shape[0] * math.prod(shape[2:]) >= _WINOGRAD_VOXELS)
+
+
+def _factors(norm: Norm | None) -> tuple[Tensor | None, Tensor | None, bool]:
+    return (None, None, False) if norm is None else (norm.scale, norm.shift, norm.silu)
+
+
+class NativeKernel(Kernel):
+    """Prepares the weights for each direction when it is first asked to go that way."""
+
+    def __init__(self, backend: NativeBackend, stage: Stage, weight: Tensor, bias: Tensor, shape: Sequence[int]) -> None:
+        self._backend, self._kind, self._shape = backend, stage.kind, shape
+        self._runner = backend.instructions, backend.threads
+        self._filter = _filter(stage.kind, stage.in_channels, shape)
+        self._weight, self._bias = weight.detach().float().flatten(2), bias.detach().float().contiguous()
+        self._prepared: dict[tuple[bool, Sequence[int]], Tensor] = {}
+        self._gradients: tuple[Tensor, Tensor] | None = None
+        self._scratch = operators.scratch()  # Keeps it from one call to the next.
+
+    def forward(
+        self, window: Tensor, borders: Borders, norm: Norm | None, residual: Tensor | None, out: Tensor, measure: bool
+    ) -> Tensor | None:
+        moments = out.new_empty((3, *out.shape[:2], 1), dtype=torch.float64) if measure else None
+        weights = self._prepare(range(self._weight.shape[2]), self._filter.winograd, backward=False)
+        operators.convolve(*self._runner, out, moments, weights, self._bias, residual, *self._input(window, borders, norm))
+        return moments
+
+    def backward_input(self, grad: Tensor, borders: Borders, shape: Sequence[int], into: Tensor | None) -> Tensor:
+        result = empty(shape, self._backend.dtype, self._backend.device) if into is None else into
+        if self._kind is ConvKind.DOWN:
+            self._backward_strided(grad, result, add=into is not None)
+        elif self._kind is ConvKind.UP:
+            self._backward_upsampled(grad, borders, result.zero_() if into is None else result)
+        else:
+            self._backward_plain(grad, borders, (0, 0, 0), result, into)
+        return result
+
+    def backward_weights(self, window: Tensor, borders: Borders, norm: Norm | None, grad: Tensor) -> None:
+        if self._gradients is None:
+            weight = self._weight.new_empty((*self._weight.shape[:2], *self._filter.taps))
+            weight.numpy().fill(0)  # PyTorch would start its own threads for this, which then spin beside ours.
+            self._gradients = weight, torch.zeros_like(self._bias, dtype=torch.float64)
+        operators.weight_gradient(*self._runner, *self._gradients, grad, *self._input(window, borders, norm))
+
+    def weight_gradients(self) -> tuple[Tensor, Tensor]:
+        assert self._gradients is not None
+        return self._gradients
+
+    def _origin(self, borders: Borders) -> list[int]:
+        """Where the first tap of the box's first voxel lies in the window, after any upsampling."""
+        if self._kind is ConvKind.UP:
+            return [-1 if before else 1 for before, _ in borders]
+        return [-before for before, _ in borders]
+
+    def _input(self, window: Tensor, borders: Borders, norm: Norm | None) -> tuple:
+        return window, *_factors(norm), self._kind is ConvKind.UP, self._origin(borders), *self._filter
+
+    def _prepare(self, taps: Sequence[int], winograd: bool, backward: bool) -> Tensor:
+        if (backward, taps) not in self._prepared:
+            weight = self._weight.transpose(0, 1) if backward else self._weight
+            floats = load(self._backend.instructions).prepared_floats(weight.shape[1], len(weight), len(taps), winograd)
+            prepared = empty([floats], torch.float32, self._backend.device)
+            operators.prepare(*self._runner, weight, list(taps), winograd, prepared)
+            self._prepared[backward, taps] = prepared
+        return self._prepared[backward, taps]
+
+    def _convolve_back(
+        self, grad: Tensor, taps: Sequence[int], origin: Sequence[int], how: Filter, out: Tensor, added: Tensor | None
+    ) -> None:
+        weights = self._prepare(taps, how.winograd, backward=True)
+        operators.convolve(*self._runner, out, None, weights, None, added, grad, *_factors(None), False, origin, *how)
+
+    def _backward_plain(
+        self, grad: Tensor, borders: Borders, start: Sequence[int], out: Tensor, added: Tensor | None
+    ) -> None:
+        """With a stride of 1, the window's gradient from `start` on is a convolution with the taps reversed."""
+        how = _filter(self._kind, grad.shape[1], self._shape)
+        origin = [first - at - (taps - 1) for first, at, taps in zip(start, self._origin(borders), how.taps, strict=True)]
+        self._convolve_back(grad, range(self._weight.shape[2])[::-1], origin, how, out, added)
+
+    def _backward_strided(self, grad: Tensor, out: Tensor, add: bool) -> None:
+        """With a stride of 2, an even plane of the window was read by the taps 2 and 0, and an odd one by the tap 1."""
+        for x, y, z in itertools.product((0, 1), repeat=3):
+            along = [(1,) if odd else (2, 0) for odd in (x, y, z)]
+            taps = tuple(9 * i + 3 * j + k for i, j, k in itertools.product(*along))
+            how, part = Filter(tuple(map(len, along)), 1, False), out[..., x::2, y::2, z::2]
+            self._convolve_back(grad, taps, (x - 1, y - 1, z - 1), how, part, part if add else None)
+
+    def _backward_upsampled(self, grad: Tensor, borders: Borders, into: Tensor) -> None:
+        """Go back through the convolution and then through the upsampling, one slab at a time."""
+        lengths = zip(borders, into.shape[2:], strict=True)
+        read = [range(1 - before, 2 * length - 1 + after) for (before, after), length in lengths]
+        axis = max(range(3), key=lambda axis: len(read[axis]))
+        elements = math.prod([*into.shape[:2], *map(len, read)])
+        buffer = Buffer(torch.float32, self._backend.device)
+        for planes in cut(read[axis], ceil_div(elements, _FINE_ELEMENTS * self._backend.threads)):
+            region = [*read[:axis], planes, *read[axis + 1 :]]
+            fine, start = buffer.volume([*into.shape[:2], *map(len, region)]), [part.start for part in region]
+            self._backward_plain(grad, borders, start, fine, None)
+            operators.upsampling_gradient(*self._runner, into, fine, start)
+
+
+@dataclass(frozen=True)
+class NativeBackend(Backend):
+    """For 3D volumes of 16 or 32-bit floats. It leaves the transposed convolution to PyTorch's operators.
+
+    Attributes:
+        instructions: the name of the instruction set to use.
+        threads: how many threads a call may run on.
+    """
+
+    instructions: str
+    threads: int
+
+    name = "native code"
+    speed = Speed(flops=8e11, bandwidth=8e9, box_seconds=3e-4, tile=TILE)
+    slab_elements = 1 << 23
+
+    @property
+    def _fallback(self) -> TorchBackend:
+        return TorchBackend(self.dtype, self.device)
+
+    def kernel(self, stage: Stage, weight: Tensor, bias: Tensor, shape: Sequence[int]) -> Kernel:
+        if stage.kind is ConvKind.TRANSPOSED:
+            return self._fallback.kernel(stage, weight, bias, shape)
+        return NativeKernel(self, stage, weight, bias, shape)
+
+    def box_voxels(self, stage: Stage) -> int:
+        if stage.kind is ConvKind.TRANSPOSED:
+            return self._fallback.box_voxels(stage)
+        # For each voxel and pair of channels. The transforms and the way through memory cost as much as 32 channels.
+        products = {ConvKind.POINT: 1, ConvKind.DOWN: 27}.get(stage.kind, 216 / TILE**3)
+        pairs = (stage.in_channels + 32) * (stage.out_channels + 32)
+        return int(_CALL_PRODUCTS[self.instructions] * self.threads / (products * pairs))
+
+    def work_space(self, stage: Stage, shape: Sequence[int], window: Sequence[int], box: Sequence[int]) -> WorkSpace:
+        if stage.kind is ConvKind.TRANSPOSED:
+            return self._fallback.work_space(stage, shape, window, box)
+        library, how = load(self.instructions), _filter(stage.kind, stage.in_channels, shape)
+        read, written = (Volume(None, 0, *sizes[:2], tuple(sizes[2:])) for sizes in (window, box))
+        call = Convolution(Source(read), Target(written), (0, 0, 0), *how, self.threads)
+        held = library.prepared_floats(stage.in_channels, stage.out_channels, math.prod(how.taps), how.winograd)
+        if self.dtype != torch.float32:  # The weights may need a copy in float32.
+            held += stage.weight_elements(3)
+        return WorkSpace(4 * held, 4 * library.convolve_scratch(call))
+
+    def moments(self, x: Tensor) -> Tensor:
+        result = x.new_empty((3, *x.shape[:2], 1), dtype=torch.float64)
+        operators.moments(self.instructions, self.threads, result, x)
+        return result
+
+    def norm_sums_(self, x: Tensor, grad: Tensor, norm: Norm) -> Tensor:
+        sums = x.new_zeros((2, *x.shape[:2]), dtype=torch.float64)
+        operators.norm_sums(self.instructions, self.threads, sums, x, grad, norm.mean, *_factors(norm))
+        return sums
+
+    def norm_backward_(self, x: Tensor, grad: Tensor, norm: Norm, offset: Tensor, slope: Tensor) -> None:
+        operators.norm_backward(self.instructions, self.threads, offset, slope, x, grad, norm.mean, *_factors(norm))

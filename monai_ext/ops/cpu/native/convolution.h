@@ -1,0 +1,134 @@
+// What the direct convolution and Winograd's have in common: their arguments, their weights, and how threads share
+// the weight's gradient.
+#pragma once
+
+#include "matmul.h"
+#include "norm.h"
+
+// target[o] = Σ weight[k] · source[origin + stride · o + k], over the taps k of all three axes.
+struct Convolution {
+    Source source;
+    Target target;  // For the weight's gradient, its volume is the gradient of the result.
+    Index origin[3], taps[3], stride, winograd, threads;
+
+    Index inputs() const { return source.volume.channels; }
+    Index outputs() const { return target.volume.channels; }
+    Index all_taps() const { return taps[0] * taps[1] * taps[2]; }
+    // Fewer threads if the work wouldn't pay for starting them.
+    Index workers() const {
+        Index voxels = target.volume.samples * (target.volume.voxels() + 16);
+        return std::min(threads, ceil_div(voxels * all_taps() * inputs() * round_up(outputs(), LANES), 1 << 23));
+    }
+};
+
+// A weight as the layer holds it, `[outputs, inputs, all taps]`, and which of its taps to use. Strides are in floats.
+struct Weight {
+    const float* data;
+    Index outputs, inputs, taps, output_stride, input_stride, tap_offsets[27];
+
+    // Copy one tap and one input channel to a row of a panel, with zeros after the last output channel.
+    void copy_row(Index tap, Index input, Range columns, float* row) const {
+        const float* from = data + tap_offsets[tap] + input * input_stride + columns.begin * output_stride;
+        Index count = std::min(columns.end, outputs) - columns.begin;
+        for (Index i = 0; i < count; i++) row[i] = from[i * output_stride];
+        for (Index i = count; i < columns.size(); i++) row[i] = 0;
+    }
+};
+
+// Prepared weights: some matrices `[depth, width]`, each stored as one panel after another.
+struct Matrices {
+    float* data;
+    Index count, depth, width;
+
+    Index panels() const { return ceil_div(width, PANEL); }
+    Range columns(Index panel) const { return {panel * PANEL, std::min(width, (panel + 1) * PANEL)}; }
+    float* at(Index matrix, Index column) const { return data + (matrix * width + column) * depth; }
+
+    // Multiply `rows` rows of `left` by some whole panels of one matrix, and meanwhile fetch those that come next.
+    void mix(const float* left, Index left_row, Index rows, Index matrix, Range wanted, float* out, Index out_row,
+             bool accumulate) const {
+        for (Index column = wanted.begin; column < wanted.end; column += PANEL) {
+            Index size = std::min(PANEL, wanted.end - column);
+            const float* next =
+                column + size < wanted.end ? at(matrix, column + size) : at((matrix + 1) % count, wanted.begin);
+            Product<false>{
+                left,       left_row, at(matrix, column), size, out + column - wanted.begin, out_row, rows, depth, size,
+                accumulate, next,     size * depth * 4}
+                .run();
+        }
+    }
+};
+
+// The channels of a result that a task computes. They are shared out only if there are fewer parts than workers.
+struct Slices {
+    Index outputs, count;
+
+    Slices(const Convolution& convolution, Index parts)
+        : outputs(convolution.outputs()),
+          count(std::clamp<Index>(convolution.workers() / parts, 1, ceil_div(outputs, PANEL))) {}
+    Range channels(Index slice) const { return Range{0, outputs}.part(slice, count, PANEL); }
+};
+
+inline Range padded(Range channels) { return {channels.begin, round_up(channels.end, LANES)}; }
+
+// The gradients of the weight and the bias. A task takes a slice of the input channels, a slice of the output channels
+// and a fixed share of the box. Each share has its own sums, which are added in a fixed order.
+struct WeightGradient {
+    static constexpr Index SLICE = 128;
+
+    const Convolution& convolution;
+    Index parts;
+    Index inputs = convolution.inputs(), outputs = convolution.outputs(), width = round_up(outputs, LANES);
+    Index input_slices = ceil_div(inputs, SLICE), output_slices = ceil_div(outputs, SLICE);
+    Index shares = std::min(parts, ceil_div(convolution.workers(), input_slices* output_slices));
+    Index workers = std::min(convolution.workers(), shares * input_slices * output_slices);
+    Index share_floats = convolution.all_taps() * inputs * width;
+
+    struct Task {
+        Range parts, inputs, outputs;
+        float* weight;  // [taps, all inputs, width], from the task's first channels on. The task overwrites it.
+        double* bias;   // From its first output channel on, or null if another task sums those.
+        float* scratch;
+
+        void add_to_bias(Run run) const {
+            if (bias)
+                for_channels(outputs.size(), [&](auto sum, Index c) {
+                    for (Index i = 0; i < run.length; i++) sum += load<decltype(sum)>(run.values + i * run.pitch + c);
+                    add_to(bias + c, sum);
+                });
+        }
+    };
+
+    Index scratch_floats(Index per_worker) const {
+        return shares * share_floats + round_up(workers * per_worker, LANES);
+    }
+
+    // Run `body(task)` for every task, and add the sums to `weight`, `[outputs, inputs, taps]`, and to `bias`.
+    template <class Body>
+    void run(float* scratch, Index per_worker, float* weight, double* bias, Body body) const {
+        std::vector<double> biases(shares * outputs);
+        float* sums = scratch + workers * per_worker;
+        parallel_for(shares * input_slices * output_slices, workers, [&](Index task, Index worker) {
+            Index share = task % shares, slice = task / shares;
+            Range in = Range{0, inputs}.part(slice / output_slices, input_slices, LANES);
+            Range out = Range{0, outputs}.part(slice % output_slices, output_slices, LANES);
+            body(Task{Range{0, parts}.part(share, shares), in, out,
+                      sums + share * share_floats + in.begin * width + out.begin,
+                      in.begin ? nullptr : &biases[share * outputs + out.begin], scratch + worker * per_worker});
+        });
+        Index taps = convolution.all_taps();
+        parallel_for(width / LANES, std::min(workers, ceil_div(share_floats, 1 << 17)), [&](Index vector, Index) {
+            Index first = vector * LANES, count = std::min(LANES, outputs - first);
+            for (Index input = 0; input < inputs; input++) {
+                Vector totals[27] = {};
+                for (Index share = 0; share < shares; share++)
+                    for (Index tap = 0; tap < taps; tap++)
+                        totals[tap] += load(sums + share * share_floats + (tap * inputs + input) * width + first);
+                for (Index lane = 0; lane < count; lane++)
+                    for (Index tap = 0; tap < taps; tap++)
+                        weight[((first + lane) * inputs + input) * taps + tap] += totals[tap][lane];
+            }
+        });
+        for (Index i = 0; i < shares * outputs; i++) bias[i % outputs] += biases[i];
+    }
+};

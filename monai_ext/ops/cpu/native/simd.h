@@ -1,0 +1,122 @@
+// Vectors of floats, and the arithmetic on single values. Functions with a type V work on a vector and on one float.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 8")
+
+using Index = int64_t;
+
+#if defined(__AVX512F__)
+constexpr Index LANES = 16, REGISTERS = 32;
+#elif defined(__AVX2__)
+constexpr Index LANES = 8, REGISTERS = 16;
+#elif defined(__aarch64__)
+constexpr Index LANES = 4, REGISTERS = 32;
+#else
+constexpr Index LANES = 4, REGISTERS = 16;
+#endif
+constexpr Index CACHE_LINE = 64;
+
+typedef float Vector __attribute__((vector_size(LANES * 4)));
+typedef uint32_t VectorBits __attribute__((vector_size(LANES * 4)));
+typedef uint16_t VectorHalves __attribute__((vector_size(LANES * 2)));
+template <class V>
+using Bits = std::conditional_t<sizeof(V) == sizeof(float), uint32_t, VectorBits>;
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+struct Range {
+    Index begin, end;
+    Index size() const { return end - begin; }
+    // One of `count` even parts, which are cut at multiples of `unit`.
+    Range part(Index index, Index count, Index unit = 1) const {
+        Index units = ceil_div(size(), unit);
+        return {begin + units * index / count * unit, std::min(end, begin + units * (index + 1) / count * unit)};
+    }
+};
+
+template <class V = Vector>
+INLINE V load(const void* from) {
+    V value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class V>
+INLINE void store(void* to, V value) {
+    std::memcpy(to, &value, sizeof value);
+}
+
+template <class To, class From>
+INLINE To bit_cast(From value) {
+    return load<To>(&value);
+}
+
+// Start to bring a line into the second-level cache. The address need not be valid.
+INLINE void prefetch(const void* base, Index bytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0, 2);
+}
+
+// Call `body(zero, channel)` with a Vector for as many channels as fill one, and with a float for each of the rest.
+template <class Body>
+INLINE void for_channels(Index count, Body body) {
+    Index channel = 0;
+    for (; channel + LANES <= count; channel += LANES) body(Vector{}, channel);
+    for (; channel < count; channel++) body(0.0f, channel);
+}
+
+template <class V>
+INLINE void add_to(double* totals, V value) {
+    float lanes[sizeof(V) / sizeof(float)];
+    store(lanes, value);
+    for (float lane : lanes) *totals++ += lane;
+}
+
+template <class V>
+INLINE V clamp(V x, float limit) {
+    x = x > -limit ? x : V{} - limit;
+    return x < limit ? x : V{} + limit;
+}
+
+// 1 + exp(-x) for each x, to a relative error of about 2e-7. Each step has to wait for the one before, so working on
+// several values in turns is up to twice as fast.
+template <class V, int N>
+INLINE void inverse_sigmoid(const V (&x)[N], V (&result)[N]) {
+    constexpr float LOG2_E = 1.44269504f, ROUNDER = 12582912.0f + 127;
+    constexpr float POWER_OF_TWO[] = {0.00132647269f, 0.00967151266f, 0.0555073374f, 0.240222421f, 0.693146978f, 1};
+    V rounded[N], fraction[N];
+    UNROLL for (int i = 0; i < N; i++) {
+        V clamped = clamp(x[i], 60);
+        rounded[i] = ROUNDER - clamped * LOG2_E;  // Its last bits are the exponent of the nearest power of two.
+        fraction[i] = (ROUNDER - rounded[i]) - clamped * LOG2_E;
+        result[i] = POWER_OF_TWO[0] * fraction[i] + POWER_OF_TWO[1];
+    }
+    UNROLL for (int term = 2; term < 6; term++) {
+        UNROLL for (int i = 0; i < N; i++)
+            result[i] = result[i] * fraction[i] + POWER_OF_TWO[term];
+    }
+    UNROLL for (int i = 0; i < N; i++)
+        result[i] = 1.0f + result[i] * bit_cast<V>(bit_cast<Bits<V>>(rounded[i]) << 23);
+}
+
+template <class V, int N>
+INLINE void silu(V (&x)[N]) {
+    V divisors[N];
+    inverse_sigmoid(x, divisors);
+    UNROLL for (int i = 0; i < N; i++)
+        x[i] /= divisors[i];
+}
+
+template <class V>
+INLINE V silu_slope(V x) {
+    V divisor[1];
+    inverse_sigmoid({x}, divisor);
+    V sigmoid = 1.0f / divisor[0];
+    return sigmoid * (1.0f + x * (1.0f - sigmoid));
+}
