@@ -28,7 +28,7 @@ from monai_ext.ops.stage import Stage
 _WINOGRAD_VOXELS = 1000
 _WINOGRAD_CHANNELS = 3
 # The multiply-adds that one thread does in less than a second. Ctrl-C has to wait for the end of a call.
-_CALL_PRODUCTS = {"portable": 3e9, "avx2": 1e10, "avx512": 2e10}
+_CALL_PRODUCTS = {"portable": 6e9, "avx2": 2e10, "avx512": 3e10}
 # For each thread, how much of the gradient of an upsampled volume exists at a time.
 _FINE_ELEMENTS = 1 << 21
 
