@@ -9,6 +9,7 @@ from pathlib import Path
 import nibabel
 import pytest
 
+from monai_ext.ops.cpu.native.build import instruction_sets, library_name
 from tests.encoding import weights
 from tests.scans import write_scan
 
@@ -22,11 +23,13 @@ def python(*arguments, **options):
 @pytest.mark.slow
 def test_the_wheel_has_every_file_and_runs_the_bundle(tmp_path):
     source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "*build", "*_demo"))
+    made = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "*build", "*_demo", "*.so")
+    shutil.copytree(ROOT, source, ignore=made)
     python("-m", "build", source)  # The wheel is made from the source distribution, so this checks both.
     python("-m", "pip", "install", "--no-deps", "--no-compile", "--target", site, *source.glob("dist/*.whl"))
     installed, written = ({p.relative_to(root) for p in (root / "monai_ext").rglob("*")} for root in (site, source))
-    assert installed == written
+    libraries = {Path("monai_ext/ops/cpu/native", library_name(name)) for name in instruction_sets()}
+    assert installed == written | libraries
 
     write_scan(work / "scans/a.nii.gz")
     options = {"cwd": work, "env": {**os.environ, "PYTHONPATH": str(site)}}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from monai_ext.ops.backend import Backend
+from monai_ext.ops.cpu.choice import choose_cpu_backend
 from monai_ext.ops.cpu.pytorch import TorchBackend
 from monai_ext.ops.cuda.choice import choose_gpu_backend
 from monai_ext.ops.cuda.lean import LeanBackend
@@ -26,4 +27,4 @@ def choose_backend(dtype: torch.dtype, device: torch.device, spatial_dims: int) 
         return Choice((TorchBackend if device.type == "cpu" else LeanBackend)(dtype, device), "MONAI_EXT_KERNELS is 0")
     if device.type != "cpu":
         return Choice(*choose_gpu_backend(dtype, device, spatial_dims))
-    return Choice(TorchBackend(dtype, device), "")
+    return Choice(*choose_cpu_backend(dtype, device, spatial_dims))

@@ -2,6 +2,7 @@
 
 import random
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from monai_ext.ops.memory import empty
 from monai_ext.ops.norm import Norm
 from monai_ext.ops.stage import Stage, Weights, reference
 from tests.ops.contract import STAGES, check_stage, stage_id
-from tests.reference import assert_equal, winograd_everywhere
+from tests.reference import assert_equal
 
 CPU = torch.device("cpu")
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 2e-3}
@@ -27,6 +28,10 @@ def native(request):
     if problem := library.problem(request.param):
         pytest.skip(problem)
     return lambda dtype=torch.float32, threads=2: NativeBackend(dtype, CPU, request.param, threads)
+
+
+def winograd_everywhere():
+    return mock.patch("monai_ext.ops.cpu.native.backend._WINOGRAD_VOXELS", 1)
 
 
 def stored(values, dtype=torch.float32):
@@ -44,7 +49,12 @@ def run(backend, stage, x, weight, norm=None, out_dtype=None):
 def unit_norm(stage):
     """A norm that changes nothing."""
     moments = torch.tensor([1.0, 0.0, 1.0]).view(3, 1, 1, 1)
-    return Norm(stage, Weights(None, None, torch.ones(stage.in_channels), torch.zeros(stage.in_channels)), moments, torch.float32)
+    return Norm(
+        stage,
+        Weights(None, None, torch.ones(stage.in_channels), torch.zeros(stage.in_channels)),
+        moments,
+        torch.float32,
+    )
 
 
 @pytest.mark.parametrize("winograd", [True, False])
@@ -74,7 +84,11 @@ def test_sweep_over_shapes_channels_groups_and_halos(native, seed):
 @pytest.mark.parametrize(
     ("stage", "size", "threads"),
     [
-        (Stage(ConvKind.SAME, 8, 8, 2, 1e-6, silu=True), (22, 19, 37), 3),  # Uneven blocks, and several for each thread.
+        (
+            Stage(ConvKind.SAME, 8, 8, 2, 1e-6, silu=True),
+            (22, 19, 37),
+            3,
+        ),  # Uneven blocks, and several for each thread.
         (Stage(ConvKind.SAME, 130, 140, 2, 1e-6, silu=True), (3, 4, 5), 8),  # The threads share out the channels.
         (Stage(ConvKind.DOWN, 130, 140), (4, 5, 6), 8),
         (Stage(ConvKind.POINT, 40, 8, 4, 1e-6), (17, 21, 23), 2),  # The norm's passes have several parts.

@@ -42,7 +42,9 @@ def test_the_sweep_under_addresssanitizer_and_ubsan(tmp_path):
     output("g++", *flags, build.SOURCE, "-o", tmp_path / build.library_name(name))
     runtimes = " ".join(output("g++", f"-print-file-name={file}") for file in ("libasan.so", "libstdc++.so"))
     environment = os.environ | {"LD_PRELOAD": runtimes, "ASAN_OPTIONS": "detect_leaks=0"}
-    report = output(sys.executable, "-c", SANITIZED_TESTS, tmp_path, f"{name} and not 32_bits", cwd=ROOT, env=environment)
+    report = output(
+        sys.executable, "-c", SANITIZED_TESTS, tmp_path, f"{name} and not 32_bits", cwd=ROOT, env=environment
+    )
     assert "passed" in report
     assert "skipped" not in report
 

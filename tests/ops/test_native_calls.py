@@ -16,7 +16,8 @@ from monai_ext.ops.geometry import ConvKind
 from monai_ext.ops.memory import empty
 from monai_ext.ops.select import choose_backend
 from monai_ext.ops.stage import Stage
-from tests.reference import assert_equal, build as build_network, exact_twin, infer, volume
+from tests.reference import assert_equal, exact_twin, infer, volume
+from tests.reference import build as build_network
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.skipif(not library.usable(), reason=str(library.problem("portable")))
@@ -88,8 +89,12 @@ def test_the_work_space_is_what_is_allocated_and_is_freed(kind, monkeypatch):
     x, stage, sizes = random_volume(2, 24, 12, 14, 16), Stage(kind, 24, 40), []
     out = random_volume(*stage.output_shape(x.shape))
     for module in ("memory", "cpu.native.backend"):
-        monkeypatch.setattr(f"monai_ext.ops.{module}.empty", lambda shape, *_: sizes.append(4 * shape[0]) or torch.empty(shape))
-    kernel = best().kernel(stage, torch.randn(40, 24, *[1 if kind is ConvKind.POINT else 3] * 3), torch.zeros(40), out.shape)
+        monkeypatch.setattr(
+            f"monai_ext.ops.{module}.empty", lambda shape, *_: sizes.append(4 * shape[0]) or torch.empty(shape)
+        )
+    kernel = best().kernel(
+        stage, torch.randn(40, 24, *[1 if kind is ConvKind.POINT else 3] * 3), torch.zeros(40), out.shape
+    )
     for _ in range(2):
         kernel.forward(x, (kind.halo,) * 3, None, None, out, False)
     assert sizes == list(best().work_space(stage, out.shape, x.shape, out.shape))
@@ -142,7 +147,8 @@ def test_instructions_can_be_forced(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("file", "reason"), [(None, "wasn't built"), ("portable.0123.so", "other sources"), (build.library_name("portable"), "portable")]
+    ("file", "reason"),
+    [(None, "wasn't built"), ("portable.0123.so", "other sources"), (build.library_name("portable"), "portable")],
 )
 def test_a_library_that_is_missing_stale_or_broken_is_not_used(library_folder, file, reason, monkeypatch):
     if file:
@@ -174,7 +180,12 @@ def good_arguments():
         "prepare": {"weight": torch.ones(3, 4, 27), "taps": list(range(27)), "winograd": True, "prepared": prepared},
         "convolve": {"out": out, "moments": torch.zeros(3, 2, 3, 1).double(), "prepared": prepared}
         | {"bias": torch.ones(3), "residual": out, **source},
-        "weight_gradient": {"weight": torch.zeros(3, 4, 3, 3, 3), "bias": torch.zeros(3).double(), "grad": out, **source},
+        "weight_gradient": {
+            "weight": torch.zeros(3, 4, 3, 3, 3),
+            "bias": torch.zeros(3).double(),
+            "grad": out,
+            **source,
+        },
         "upsampling_gradient": {"coarse": x, "fine": random_volume(2, 4, 10, 2, 14), "origin": [0, 10, 0]},
         "moments": {"result": torch.zeros(3, 2, 4, 1).double(), "x": x},
         "norm_sums": {"sums": torch.zeros(2, 2, 4).double(), **norm},

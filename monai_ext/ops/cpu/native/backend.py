@@ -57,7 +57,9 @@ def _factors(norm: Norm | None) -> tuple[Tensor | None, Tensor | None, bool]:
 class NativeKernel(Kernel):
     """Prepares the weights for each direction when it is first asked to go that way."""
 
-    def __init__(self, backend: NativeBackend, stage: Stage, weight: Tensor, bias: Tensor, shape: Sequence[int]) -> None:
+    def __init__(
+        self, backend: NativeBackend, stage: Stage, weight: Tensor, bias: Tensor, shape: Sequence[int]
+    ) -> None:
         self._backend, self._kind, self._shape = backend, stage.kind, shape
         self._runner = backend.instructions, backend.threads
         self._filter = _filter(stage.kind, stage.in_channels, shape)
@@ -71,7 +73,9 @@ class NativeKernel(Kernel):
     ) -> Tensor | None:
         moments = out.new_empty((3, *out.shape[:2], 1), dtype=torch.float64) if measure else None
         weights = self._prepare(range(self._weight.shape[2]), self._filter.winograd, backward=False)
-        operators.convolve(*self._runner, out, moments, weights, self._bias, residual, *self._input(window, borders, norm))
+        operators.convolve(
+            *self._runner, out, moments, weights, self._bias, residual, *self._input(window, borders, norm)
+        )
         return moments
 
     def backward_input(self, grad: Tensor, borders: Borders, shape: Sequence[int], into: Tensor | None) -> Tensor:
@@ -124,7 +128,9 @@ class NativeKernel(Kernel):
     ) -> None:
         """With a stride of 1, the window's gradient from `start` on is a convolution with the taps reversed."""
         how = _filter(self._kind, grad.shape[1], self._shape)
-        origin = [first - at - (taps - 1) for first, at, taps in zip(start, self._origin(borders), how.taps, strict=True)]
+        origin = [
+            first - at - (taps - 1) for first, at, taps in zip(start, self._origin(borders), how.taps, strict=True)
+        ]
         self._convolve_back(grad, range(self._weight.shape[2])[::-1], origin, how, out, added)
 
     def _backward_strided(self, grad: Tensor, out: Tensor, add: bool) -> None:

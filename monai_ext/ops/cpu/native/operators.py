@@ -105,7 +105,9 @@ def _convolution(
     return Convolution(source, target, tuple(origin), tuple(taps), stride, winograd, threads)
 
 
-def _norm(threads: int, x: Tensor, grad: Tensor, mean: Tensor, scale: Tensor, shift: Tensor, silu: bool) -> NormGradient:
+def _norm(
+    threads: int, x: Tensor, grad: Tensor, mean: Tensor, scale: Tensor, shift: Tensor, silu: bool
+) -> NormGradient:
     volumes = _volume("x", x), _volume("grad", grad, x.shape, written=True)
     factors = (_dense(*named, *x.shape[:2]) for named in (("mean", mean), ("scale", scale), ("shift", shift)))
     return NormGradient(*volumes, *factors, silu, threads)
@@ -171,7 +173,9 @@ def upsampling_gradient(instructions: str, threads: int, coarse: Tensor, fine: T
 def moments(instructions: str, threads: int, result: Tensor, x: Tensor) -> int:
     """Write the moments of each channel to `result`."""
     volume = _volume("x", x)
-    return load(instructions).moments(volume, _dense("result", result, 3, *x.shape[:2], 1, dtype=torch.float64), threads)
+    return load(instructions).moments(
+        volume, _dense("result", result, 3, *x.shape[:2], 1, dtype=torch.float64), threads
+    )
 
 
 @_operator(f"Tensor(a!) sums, Tensor x, Tensor grad, {_NORM}")

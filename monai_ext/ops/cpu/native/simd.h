@@ -78,21 +78,17 @@ INLINE void add_to(double* totals, V value) {
     for (float lane : lanes) *totals++ += lane;
 }
 
-template <class V>
-INLINE V clamp(V x, float limit) {
-    x = x > -limit ? x : V{} - limit;
-    return x < limit ? x : V{} + limit;
-}
-
 // 1 + exp(-x) for each x, to a relative error of about 2e-7. Each step has to wait for the one before, so working on
 // several values in turns is up to twice as fast.
 template <class V, int N>
 INLINE void inverse_sigmoid(const V (&x)[N], V (&result)[N]) {
     constexpr float LOG2_E = 1.44269504f, ROUNDER = 12582912.0f + 127;
+    constexpr float LOWEST = -89, HIGHEST = 60;  // At these, the result is infinity and 1.
     constexpr float POWER_OF_TWO[] = {0.00132647269f, 0.00967151266f, 0.0555073374f, 0.240222421f, 0.693146978f, 1};
     V rounded[N], fraction[N];
     UNROLL for (int i = 0; i < N; i++) {
-        V clamped = clamp(x[i], 60);
+        V clamped = x[i] > LOWEST ? x[i] : V{} + LOWEST;
+        clamped = clamped < HIGHEST ? clamped : V{} + HIGHEST;
         rounded[i] = ROUNDER - clamped * LOG2_E;  // Its last bits are the exponent of the nearest power of two.
         fraction[i] = (ROUNDER - rounded[i]) - clamped * LOG2_E;
         result[i] = POWER_OF_TWO[0] * fraction[i] + POWER_OF_TWO[1];
