@@ -91,7 +91,9 @@ def train(
     network = build_autoencoder(
         autoencoder, weights=weights, quick_start=quick_start, seed=loop.seed, patch_size=patch_size, runtime=runtime
     )
-    discriminator = build("discriminator", losses.discriminator) if losses.adversarial_weight else None
+    discriminator = (
+        build("discriminator", losses.discriminator).to(runtime.device) if losses.adversarial_weight else None
+    )
 
     reading: dict[str, Any] = {
         "preprocessing": preprocessing,

@@ -46,6 +46,7 @@ def test_the_loss_weights_the_latent_voxels_of_the_chosen_labels():
     torch.testing.assert_close(loss, (errors * (1 + 99 * ((corner == 2) | (corner == 5)))).mean())
 
 
+@pytest.mark.slow
 def test_only_the_controlnet_learns_and_a_killed_run_ends_with_the_same_weights(run, datalist, tmp_path):
     trainers, run = [], partial(run, weighted_loss_label=[5], quick_start=True)
     whole = run(tmp_path / "whole", loop(3, AfterStep(trainers.append)))

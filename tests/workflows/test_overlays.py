@@ -87,10 +87,13 @@ def test_the_ids_name_the_objects_that_train(config, datalist, cache, tmp_path):
     ("handlers", "factors"),
     [
         (scheduler("StepLR", step_size=1, gamma=0.5), [1, 0.5, 0.25, 0.125, 0.0625]),
-        (scheduler("StepLR", epoch_level=True, step_size=1, gamma=0.5), [1, 1, 1, 0.5, 0.5]),
-        (
+        pytest.param(
+            scheduler("StepLR", epoch_level=True, step_size=1, gamma=0.5), [1, 1, 1, 0.5, 0.5], marks=pytest.mark.slow
+        ),
+        pytest.param(
             scheduler("ReduceLROnPlateau", patience=1, factor=0.5, handler={"step_transform": "$lambda engine: 1.0"}),
             [1, 1, 1, 0.5, 0.5],
+            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -208,6 +211,7 @@ def test_handlers_for_an_evaluator_without_examples_are_refused(build):
 
 
 @pytest.mark.parametrize("loader", [None, {"_target_": "DataLoader", "dataset": "@dataset", "batch_size": 2}])
+@pytest.mark.slow
 def test_a_dataset_network_and_loader_of_the_users(loader, build, datalist, tmp_path):
     steps = [
         {"_target_": "LoadImaged", "keys": "image", "ensure_channel_first": True},
@@ -286,6 +290,7 @@ def test_a_dataset_that_scales_its_latents_gives_the_same_losses(cache, tmp_path
     assert curve(tmp_path / "own", "diffusion", "loss") == curve(tmp_path / "packaged", "diffusion", "loss")
 
 
+@pytest.mark.slow
 def test_a_new_diffusion_run_decays_its_rate_and_drops_labels_and_keeps_to_that(cache, tmp_path):
     def run(**keys):
         keys = {"cache_dir": cache, "output_dir": tmp_path, "warmup_steps": 0, "max_steps": 4, **keys}

@@ -44,6 +44,7 @@ def test_a_released_run_goes_on_as_it_did_in_that_release(version, config, name,
     assert (settings["lr_decay"], settings.get("label_dropout", 0)) == (0, 0)
 
 
+@pytest.mark.slow
 def test_the_new_config_starts_a_run_as_the_released_one_does(datalist, tmp_path):
     keys = {"datalist": datalist, "max_steps": 1, "adversarial_weight": 0.1, "adversarial_start": 0}
     keys |= {"discriminator::channels": 2, "discriminator::num_layers_d": 1, "losses::kl_weight": 1e-3}
@@ -72,6 +73,7 @@ def test_every_released_config_runs(datalist, tmp_path):
     assert scan.is_file()
 
 
+@pytest.mark.slow
 def test_auto_keeps_the_precision_of_a_run(datalist, tmp_path, monkeypatch):
     def precision_of(folder, steps, **keys):
         workflow = start("train_diffusion+tiny", output_dir=tmp_path / folder, max_steps=steps, **live, **keys)

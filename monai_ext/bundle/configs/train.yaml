@@ -150,7 +150,7 @@ network:
   runtime: "@runtime"
 network_optimizer:
   _target_: "$@loop.optimizer"
-  params: "$@network.parameters()"
+  params: "$@network.to(@runtime.device).parameters()"
   lr: "$@loop.learning_rate"
 discriminator_network:
   _target_: "$@losses.discriminator"
@@ -159,7 +159,7 @@ discriminator_network:
 discriminator_optimizer:
   _target_: "$@loop.optimizer"
   _disabled_: "$@discriminator_network is None"
-  params: "$@discriminator_network and @discriminator_network.parameters()"
+  params: "$@discriminator_network and @discriminator_network.to(@runtime.device).parameters()"
   lr: "$@loop.learning_rate"
 
 scans:
