@@ -11,6 +11,8 @@ usage: ./runtests.sh [OPTION...] [-- ARGUMENT...]
   -q, --quick        leave out the slow ones (alone, it implies --unittests)
       --disttests    run the tests that start several processes
       --net          run the tests that train networks end to end
+      --gpu          run all that needs a real GPU, and write gpu-report.txt
+      --pretend-gpu  run the GPU tests on stand-ins, which need g++ and a CPU build of PyTorch
       --coverage     report coverage (alone, it implies --unittests)
   -f, --codeformat   check style and formatting with ruff, and types with mypy
       --autofix      let ruff fix what it can
@@ -25,7 +27,7 @@ Arguments after -- go to pytest, or to the benchmarks.
 END
 }
 
-unit=false quick=false dist=false net=false coverage=false ruff=false autofix=false mypy=false benchmarks=false
+gpu=false pretend=false unit=false quick=false dist=false net=false coverage=false ruff=false autofix=false mypy=false benchmarks=false
 [[ $# -gt 0 ]] || { usage >&2; exit 2; }
 while [[ $# -gt 0 ]]; do
     case "$1" in
@@ -33,6 +35,8 @@ while [[ $# -gt 0 ]]; do
         -q | --quick) quick=true ;;
         --disttests) dist=true ;;
         --net) net=true ;;
+        --gpu) gpu=true ;;
+        --pretend-gpu) pretend=true ;;
         --coverage) coverage=true ;;
         -f | --codeformat) ruff=true mypy=true ;;
         --autofix) autofix=true ;;
@@ -44,7 +48,7 @@ while [[ $# -gt 0 ]]; do
     esac
     shift
 done
-if { $quick || $coverage; } && ! { $dist || $net || $benchmarks; }; then unit=true; fi
+if { $quick || $coverage; } && ! { $dist || $net || $benchmarks || $gpu || $pretend; }; then unit=true; fi
 
 has_dependencies() {
     "$1" - 2>/dev/null <<'END'
@@ -78,6 +82,11 @@ if $ruff; then
 fi
 if $mypy; then "$python" -m mypy; fi
 
+if $unit || $dist || $net || $benchmarks; then
+    # This takes a moment if the native code is up to date, and succeeds without a compiler.
+    "$python" setup.py --quiet build_ext --inplace
+fi
+
 markers=()
 if $unit; then markers+=("(not net and not (dist and slow))"); fi
 if $dist; then markers+=("(dist and not net)"); fi
@@ -87,5 +96,20 @@ if [[ ${#markers[@]} -gt 0 ]]; then
     options=(-m "(${selection# or })$(if $quick; then echo ' and not slow'; fi)")
     if $coverage; then options+=(--cov --cov-report=term-missing); fi
     "$python" -m pytest "${options[@]}" "$@"
+fi
+if $pretend; then MONAI_EXT_PRETEND_GPU=1 "$python" -m pytest -m "gpu or stand_ins" "$@"; fi
+if $gpu; then
+    # Every part runs even if an earlier one fails, so that the report is whole.
+    (
+        status=0
+        "$python" -m monai_ext doctor --device cuda || status=$?
+        [[ $status -ne 2 ]] || exit 2 # There is no GPU.
+        "$python" -m pytest -q --tb=short -m gpu "$@" || status=1
+        "$python" -m benchmarks --device cuda gpu || status=1
+        if [[ $("$python" -c "import torch; print(torch.cuda.device_count())") -ge 2 ]]; then
+            "$python" -m pytest -q --tb=short tests/parallel/test_ranks.py -k "two_ranks or scenario" || status=1
+        fi
+        exit $status
+    ) 2>&1 | tee gpu-report.txt
 fi
 if $benchmarks; then "$python" -m benchmarks "$@"; fi

@@ -11,6 +11,7 @@ import monai
 import torch
 
 SECTIONS = [
+    "gpu",
     "inference",
     "scaling",
     "training",
@@ -21,12 +22,15 @@ SECTIONS = [
     "compilation",
     "cache",
     "diffusion",
+    "large",
 ]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; all by default")
+    parser.add_argument(
+        "sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; default: all but large"
+    )
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda, cuda:1, ...")
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
@@ -35,7 +39,7 @@ def main() -> int:
     hardware = f"{os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}"
     print(f"torch {torch.__version__}, MONAI {monai.__version__}, {hardware}, device {args.device}")
     met = True
-    for section in args.sections or SECTIONS:
+    for section in args.sections or SECTIONS[:-1]:
         print(f"\n## {section}\n\n| work | quantity | ours | peer | ratio | target |\n|---|---|---|---|---|---|")
         for row in importlib.import_module(f"benchmarks.{section}").run(args.device):
             print(row, flush=True)

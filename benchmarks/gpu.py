@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+
+from benchmarks.harness import Row, measure_here
+from benchmarks.work import BASELINE, OURS, compare, prepare
+from monai_ext.workflows.measurement import Figures
 
 LARGE, CUBE = (256, 256, 128), (128, 128, 128)
 
@@ -32,3 +41,32 @@ CASES = [
     Case("train", CUBE, 3.0, 0.35),
     Case("frozen", CUBE, 3.0, 0.4),
 ]
+PEER: dict[str, Any] = BASELINE | {"norm_float16": True}
+
+
+def measure(device: str, step: str, size: tuple[int, int, int], settings: dict[str, Any], repeats: int = 3) -> Figures:
+    """In this process, because the allocator's count of the peak doesn't depend on what ran before."""
+    work = prepare(device, step, size, settings, torch.float16)
+    work()  # cuDNN chooses its algorithms.
+    return measure_here(work, repeats)
+
+
+def run(device: str) -> Iterator[Row]:
+    if torch.device(device).type != "cuda":
+        return
+    for case in CASES:
+        with mock.patch.dict(os.environ, MONAI_EXT_KERNELS=str(int(case.triton))):
+            ours = measure(device, case.step, case.size, OURS | {"num_splits": case.num_splits})
+        try:
+            yield from compare(str(case), ours, measure(device, case.step, case.size, PEER), case.speed, case.peak)
+        except torch.OutOfMemoryError:
+            print(
+                f"| {case} | MONAI's doesn't fit on this GPU | {ours.seconds:.3f} s, {ours.peak / 1e6:.0f} MB | | | |"
+            )
+
+    budget = min(16 * 10**9, int(0.8 * torch.cuda.mem_get_info(device)[1]))
+    for step in ("encode", "decode"):
+        ours = measure(device, step, (512, 512, 768), OURS | {"max_memory": budget}, repeats=1)
+        work = f"{step} 512×512×768 in {budget / 1e9:.0f} GB"
+        yield Row(work, "peak, beside the budget", ours.peak / 1e6, budget / 1e6, "MB", at_most=1)
+        yield Row(work, "time, beside the 9 s allowed on an H100", ours.seconds, 9, "s")

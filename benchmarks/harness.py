@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-import gc
 import multiprocessing
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from monai_ext.ops.memory import trim_heap
+from monai_ext.workflows.measurement import Figures, measure_call
 
 Work = Callable[[], object]
 Setup = Callable[[], Work]
 
 _WORK: list[Work] = []  # What this process has been set up to do.
-
-
-class Figures(NamedTuple):
-    """How long the work took, and the bytes that it added to the peak."""
-
-    seconds: float
-    peak: int
 
 
 @dataclass(frozen=True)
@@ -60,31 +50,11 @@ class Row:
         )
 
 
-def _resident(field: str) -> int:
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status[field].split()[0]) * 1024
-
-
 def measure_here(work: Work, repeats: int = 1) -> Figures:
-    """The shortest time and the first peak: of the GPU if one is in use, otherwise the resident set, on Linux."""
-    gc.collect()
-    if on_gpu := torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-    else:
-        trim_heap()  # Or the work would get what the warm-up freed for nothing.
-        Path("/proc/self/clear_refs").write_text("5")
-        before = _resident("VmRSS")
-    times, peaks = [], []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        if on_gpu:
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-        peaks.append((torch.cuda.max_memory_allocated() if on_gpu else _resident("VmHWM")) - before)
-    return Figures(min(times), peaks[0])
+    """The shortest time and the first peak: of the GPU if one is in use, otherwise of the resident set."""
+    device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+    figures = [measure_call(work, device) for _ in range(repeats)]
+    return Figures(min(each.seconds for each in figures), figures[0].peak)
 
 
 def _set_up(setup: Setup) -> None:

@@ -19,13 +19,16 @@ BASELINE: dict[str, Any] = {"network": MonaiMaisi, "num_splits": 1, "save_mem": 
 
 
 def input_shape(step: str, size: Sequence[int]) -> tuple[int, ...]:
-    return (1, 4, *(length // 4 for length in size)) if step == "decode" else (1, 1, *size)
+    return (1, 4, *(length // 4 for length in size)) if step in ("decode", "frozen") else (1, 1, *size)
 
 
 def prepare(
     device: str, step: str, size: Sequence[int], settings: dict[str, Any], autocast: torch.dtype | None = None
 ) -> Work:
-    """`encode`, `decode`, `reconstruct` or `train` for an image of this size, warmed up on a tiny one."""
+    """One step for an image of this size, warmed up on a tiny one.
+
+    It is `encode`, `decode`, `reconstruct`, `train`, or `frozen`: a loss through the frozen decoder.
+    """
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
     settings = dict(settings)
@@ -33,14 +36,17 @@ def prepare(
 
     def work(x: torch.Tensor) -> None:
         with torch.autocast(x.device.type, autocast, enabled=autocast is not None):
+            if step == "frozen":
+                return vae.requires_grad_(False).decode(x.detach().requires_grad_()).float().abs().mean().backward()
             if step != "train":
                 with torch.no_grad():
                     getattr(vae, step)(x)
-                return
+                return None
             image, mu, sigma = vae(x)
+        mu, sigma = mu.float(), sigma.float()
         divergence = 0.5 * (mu.square() + sigma.square() - 2 * sigma.log() - 1).sum()
         ((image - x).abs().mean() + 1e-7 * divergence).backward()
-        vae.zero_grad()
+        return vae.zero_grad()
 
     # MONAI's split needs 12 planes for each slab.
     planes = 12 * settings["num_splits"] if isinstance(vae, MonaiMaisi) and settings["num_splits"] > 1 else 16

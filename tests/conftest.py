@@ -1,5 +1,5 @@
 import os
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -11,6 +11,7 @@ PRETENDS = os.environ.get("MONAI_EXT_PRETEND_GPU") == "1"
 if PRETENDS:
     os.environ["TRITON_INTERPRET"] = "1"
     from tests.cuda.pretend import pretend_cuda
+    from tests.cuda.streams import pretend_streams
 
 
 def pytest_configure(config):
@@ -41,9 +42,12 @@ def cuda(monkeypatch):
     """A real GPU without TF32, or the pretend one. That takes the lean path, because Triton's interpreter is slow."""
     import torch
 
-    if PRETENDS:
-        monkeypatch.setenv("MONAI_EXT_KERNELS", "0")
-    elif not torch.cuda.is_available():
+    if not PRETENDS and not torch.cuda.is_available():
         pytest.skip("no GPU: ./runtests.sh --pretend-gpu runs this on a stand-in")
-    with pretend_cuda() if PRETENDS else nullcontext(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with ExitStack() as stack:
+        if PRETENDS:
+            monkeypatch.setenv("MONAI_EXT_KERNELS", "0")
+            stack.enter_context(pretend_cuda())
+            stack.enter_context(pretend_streams())
+        stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
         yield torch.device("cuda", 0)

@@ -8,7 +8,7 @@ from monai_ext.execution import dispatch, planner
 from monai_ext.execution.costs import Costs
 
 
-def random_plans(seed):
+def random_plans(seed, offload=None):
     """A context in which the planner prices every sweep at random. Ranks that give the same seed plan alike."""
     draw, options = random.Random(seed), Costs.options
 
@@ -19,6 +19,6 @@ def random_plans(seed):
 
     def plan(request, budget):
         with mock.patch.object(Costs, "options", priced):
-            return planner._Search(request, math.inf, offload=draw.random() < 0.6).run()
+            return planner._Search(request, math.inf, offload=offload or draw.random() < 0.6).run()
 
     return mock.patch.object(dispatch, "plan_pass", plan)

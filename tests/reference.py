@@ -1,5 +1,6 @@
 """Independent references for the network, and what "equal" means."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 import torch
@@ -46,9 +47,12 @@ def build(config=SMALL, seed=0, **settings):
     return network
 
 
+@contextmanager
 def winograd_everywhere():
-    """A context in which networks small enough for tests use the kernel that large ones do."""
-    return mock.patch.multiple("monai_ext.ops.cpu.pytorch", _WINOGRAD_VOXELS=1, _WINOGRAD_PAIRS=1)
+    """A context in which networks small enough for tests use the convolution that large ones do."""
+    thresholds = mock.patch.multiple("monai_ext.ops.cpu.pytorch", _WINOGRAD_VOXELS=1, _WINOGRAD_PAIRS=1)
+    with thresholds, mock.patch("monai_ext.ops.cpu.native.backend._WINOGRAD_VOXELS", 1):
+        yield
 
 
 def monai_twin(network, **settings):

@@ -12,7 +12,7 @@ MAY_IMPORT = {
     "ops": {"utils"},
     "parallel": {"ops", "utils"},
     "execution": {"parallel", "ops", "utils"},
-    "networks": {"execution", "parallel", "ops", "utils", "data"},
+    "networks": {"execution", "parallel", "ops", "utils"},
     "data": {"utils"},
     "training": {"networks", "data", "parallel", "utils"},
     "workflows": {"training", "networks", "data", "execution", "parallel", "ops", "utils"},

@@ -56,21 +56,34 @@ class Inference:
         self.worker, self.graph, self.axis, self.store, self.last = worker, worker.graph, axis, store, last
         self.weights = {index: own for index, own in enumerate(weights, 1) if own is not None}
         self.kept: dict[int, Part] = {}
+        self.resident: set[int] = set()  # The stages' results that are or were kept on the device.
         self.moments: dict[int, Tensor] = {}
 
     def run(self, sweeps: Sequence[Sweep], x: Tensor, progress: Progress) -> Tensor:
         """The graph's output, for this rank's share `x` of its input."""
         self.kept[0] = Part(x, self.worker.share(0))
-        for sweep, stretch in zip(sweeps, progress.divide([sweep.seconds for sweep in sweeps]), strict=True):
+        stretches = progress.divide([sweep.seconds for sweep in sweeps])
+        for sweep, following, stretch in zip(sweeps, [*sweeps[1:], None], stretches, strict=True):
             if isinstance(self.graph.step(sweep.target).operation, Attention):
                 self._attend(sweep.target)
             else:
                 self._sweep(sweep, stretch)
-            for activation in sweep.frees:
-                del self.kept[activation]
+            self._free(sweep, following)
             if x.is_cpu and (sweep.place is None or len(sweep.computed) > 1):
                 trim_heap()  # Buffers come and go in all sizes, and their holes would count against a budget.
         return self.kept.pop(self.graph.output).tensor
+
+    def _free(self, sweep: Sweep, following: Sweep | None) -> None:
+        """Let go of what is no longer needed, or hand it to the next sweep: on a CPU, fresh memory is slow to touch."""
+        freed = {activation: self.kept.pop(activation) for activation in sweep.frees}
+        if following is None or following.place is not Place.DEVICE or following.overwrites is not None:
+            return
+        target, shapes = following.target, self.graph.shapes
+        if target == self.graph.output or isinstance(self.graph.step(target).operation, Attention):
+            return
+        for activation, part in freed.items():
+            if activation in self.resident and activation != sweep.overwrites and shapes[activation] == shapes[target]:
+                self.kept[target] = part
 
     def _attend(self, target: int) -> None:
         step = self.graph.step(target)
@@ -90,8 +103,10 @@ class Inference:
             wanted = [needed[source][graph.dim] if needed else range(0) for needed in regions]
             sources[source] = [self.kept[source], *worker.halos(source, self.kept[source], wanted)]
             self.store.release()
-        if sweep.place is not None:
+        if sweep.place is not None and target not in self.kept:
             self.kept[target] = self._room(sweep)
+        if sweep.place is Place.DEVICE:
+            self.resident.add(target)
         statistics = Statistics(worker, target) if target in graph.groups else None
         if own := regions[0 if worker.ranks is None else worker.ranks.group.rank()]:
             self._walk(sweep, slabs, own, sources, norms, statistics, progress)

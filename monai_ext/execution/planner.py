@@ -15,6 +15,10 @@ from monai_ext.execution.graph import Attention, Graph
 from monai_ext.execution.sweep import Place, Sweep
 from monai_ext.ops.backend import Backend
 
+# On a GPU, `num_splits` asks for less memory, but thinner slabs alone save little. So a split pass recomputes, if that
+# brings its peak down to this share for no more than this factor of time.
+_SPLIT_PEAK, _SPLIT_TIME = 0.75, 1.3
+
 Kept = tuple[tuple[int, Place], ...]
 """The kept activations that later sweeps will read, with their places."""
 
@@ -60,8 +64,8 @@ class Plan(NamedTuple):
 @lru_cache(maxsize=256)
 def plan_pass(request: Request, budget: int | None = None) -> Plan | None:
     """The fastest plan whose peak is within `budget`, or None. It offloads only if no plan fits without that."""
-    plan = _Search(request, math.inf, recompute=False).run()
-    if budget is None or (plan is not None and plan.peak <= budget):
+    plan = _plan_without_budget(request)
+    if budget is None or plan.peak <= budget:
         return plan
     if budget < smallest_budget(request):
         return None
@@ -74,6 +78,17 @@ def smallest_budget(request: Request) -> int:
     plan = _Search(request, math.inf, recompute=False, offload=True, smallest=True).run()
     assert plan is not None
     return plan.peak
+
+
+@lru_cache(maxsize=256)
+def _plan_without_budget(request: Request) -> Plan:
+    plan = _Search(request, math.inf, recompute=False).run()
+    assert plan is not None
+    if request.slabs > 1 and request.backend.device.type != "cpu":
+        smaller = _Search(request, _SPLIT_PEAK * plan.peak).run()
+        if smaller is not None and smaller.seconds <= _SPLIT_TIME * plan.seconds:
+            return smaller
+    return plan
 
 
 class _Search:

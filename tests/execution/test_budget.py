@@ -42,7 +42,9 @@ def test_a_small_budget_is_refused_with_one_that_does(method, no_work):
 
 
 def tight(**settings):
+    """The smallest budget. A hooked block's input and output can't be recomputed, so they are offloaded."""
     network = build(**settings)
+    network.encoder.blocks[1].register_forward_hook(lambda *_: None)
     network.max_memory = network.estimate_memory(SHAPE, "encode").minimum
     return network
 
@@ -58,6 +60,7 @@ def test_scratch_space_is_checked_first(tmp_path, monkeypatch, no_work):
 
 def test_a_round_trip_checks_the_decoders_scratch_space_first(tmp_path, monkeypatch, no_work):
     network = build(scratch_dir=tmp_path, num_channels=(16, 64, 64))
+    network.decoder.blocks[-3].register_forward_hook(lambda *_: None)
     network.max_memory = network.estimate_memory(SHAPE).minimum
     usage = shutil.disk_usage(tmp_path)._replace(free=network.estimate_memory(SHAPE).scratch - 1)
     assert network.estimate_memory(SHAPE, "encode").scratch <= usage.free
@@ -102,8 +105,15 @@ def test_budgets_that_need_no_scratch(size, budget):
     assert estimate.peak <= network.max_memory and estimate.scratch == 0
 
 
-def prepare_decode(settings):
-    network, latent = build(**settings), volume(1, 4, 48, 32, 32)
+def decoder(budget, hooked):
+    network = build(max_memory=budget)
+    if hooked:
+        network.decoder.blocks[-3].register_forward_hook(lambda *_: None)
+    return network
+
+
+def prepare_decode(budget, hooked):
+    network, latent = decoder(budget, hooked), volume(1, 4, 48, 32, 32)
     with torch.no_grad():
         infer(build(), volume(1, 1, 36, 32, 32))
     return torch.no_grad()(lambda: network.decode(latent))
@@ -111,10 +121,9 @@ def prepare_decode(settings):
 
 @linux
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [{}, {"max_memory": "minimum"}, {"max_memory": "100MB"}, {"max_memory": "250MB"}])
-def test_the_real_peak_is_within_the_estimate(settings):
-    if offloads := settings.get("max_memory") == "minimum":
-        settings = {"max_memory": build().estimate_memory((1, 4, 48, 32, 32), "decode").minimum}
-    estimate = build(**settings).estimate_memory((1, 4, 48, 32, 32), "decode")
-    assert (estimate.scratch > 0) == offloads
-    assert measure(prepare_decode, settings).peak <= estimate.peak <= (build(**settings).max_memory or 700e6)
+@pytest.mark.parametrize(("budget", "hooked"), [(None, False), ("100MB", False), ("100MB", True), ("250MB", False)])
+def test_the_real_peak_is_within_the_estimate(budget, hooked):
+    network = decoder(budget, hooked)
+    estimate = network.estimate_memory((1, 4, 48, 32, 32), "decode")
+    assert (estimate.scratch > 0) == hooked
+    assert measure(prepare_decode, budget, hooked).peak <= estimate.peak <= (network.max_memory or 700e6)

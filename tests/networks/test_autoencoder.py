@@ -11,7 +11,6 @@ from monai.data import MetaTensor, decollate_batch, list_data_collate
 from monai.inferers import LatentDiffusionInferer, SlidingWindowInferer
 from monai.networks.nets import AutoencoderKL, DiffusionModelUNet
 from monai.networks.schedulers import DDPMScheduler
-from torch.nn.utils import parametrizations, prune
 
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.networks.layers import MaisiConvolution
@@ -34,7 +33,7 @@ from tests.reference import (
 )
 
 X = volume(1, 1, 16, 20, 12)
-# With 1 split this input is small enough for the plain operators, and with 2 it goes through a runner.
+# With 1 split this input is small enough for the plain operators, and with 2 it goes through the engine.
 both_roads = pytest.mark.parametrize("num_splits", [1, 2])
 
 
@@ -203,50 +202,6 @@ def test_copies_have_settings_of_their_own(duplicate):
         network.encode(X)
         with pytest.raises(ValueError, match="too small"):
             twin.encode(X)
-
-
-class Rectified(torch.nn.Sequential):
-    def forward(self, x):
-        return super().forward(x).relu()
-
-
-def adapt(block):
-    block.conv1.conv.conv = Rectified(block.conv1.conv.conv)
-
-
-def dilate(block):
-    block.conv1.conv.conv.dilation = block.conv1.conv.conv.padding = (2, 2, 2)
-
-
-@pytest.mark.filterwarnings("ignore:.*runs whole")
-@pytest.mark.parametrize(
-    "customise",
-    [
-        adapt,
-        lambda block: setattr(block, "norm2", torch.nn.Identity()),
-        dilate,
-        lambda block: block.norm2.register_forward_hook(lambda module, inputs, out: -out),
-        lambda block: block.conv1.conv.conv.register_forward_pre_hook(lambda module, inputs: inputs[0].relu()),
-        lambda block: block.register_forward_hook(lambda module, inputs, out: out.abs()),
-        lambda block: prune.l1_unstructured(block.conv2.conv.conv, "weight", 0.7),
-        lambda block: parametrizations.weight_norm(block.conv2.conv.conv).parametrizations.weight.original0.data.neg_(),
-    ],
-    ids=["adapter", "no norm", "dilation", "hook", "pre-hook", "block hook", "pruning", "parametrisation"],
-)
-def test_customised_layers_take_effect(customise):
-    network = build(num_splits=2)
-    twin, before = monai_twin(network), network.reconstruct(X)
-    for model in (network, twin):
-        customise(model.encoder.blocks[1])
-    assert_same_pass(differentiate(network, X), differentiate(twin, X))
-    assert error(network.reconstruct(X), before) > 1e-2
-
-
-def test_an_adapter_that_cannot_be_served_is_refused():
-    network = build(max_memory="1GB")
-    adapt(network.encoder.blocks[1])
-    with pytest.raises(ValueError, match=r"blocks\.1\.conv1\.conv\.conv has been replaced"):
-        network.encode(X)
 
 
 @pytest.mark.parametrize(

@@ -49,13 +49,11 @@ WAYS = {
     "3 slabs checkpointed": {"num_splits": 3, "dim_split": 1, "use_checkpointing": True},
     "16 slabs": {"num_splits": 16, "dim_split": 2, "norm_float16": True},
 }
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 
 
-@pytest.fixture(autouse=True)
-def no_tf32():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
 
 
 @functools.lru_cache(1)
@@ -64,18 +62,23 @@ def expected(case):
     return differentiate(monai_twin(build(config)), volume(*shape))
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("case", CASES)
 def test_equals_monai(case, way, device):
     config, shape = CASES[case]
     network = build(config, **WAYS[way]).to(device)
     assert_same_pass(differentiate(network, volume(*shape)), expected(case))
-    with torch.no_grad():  # Inference takes another road: it overwrites activations.
+    with torch.no_grad():  # Inference takes another road: it streams and overwrites activations.
         assert_equal(infer(network, volume(*shape)), expected(case)[0])
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("case", ["odd batch", "transposed", "attention"])
+def test_equals_monai_without_native_code(case, monkeypatch):
+    monkeypatch.setenv("MONAI_EXT_KERNELS", "0")
+    with winograd_everywhere():
+        test_equals_monai(case, "fast", "cpu")
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_equals_monai_in_the_smallest_budget(case, device):
     config, shape = CASES[case]

@@ -12,7 +12,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from monai_ext.parallel import RankError, init_layout
+from monai_ext.parallel.ranks import all_gather
 from monai_ext.workflows import runtime
+from tests.plans import random_plans
 from tests.ranks import World, device
 from tests.reference import (
     ATTENTION,
@@ -127,10 +129,44 @@ def autocasts():
 
 def streams():
     network, x = sharded(dim_split=2), volume(1, 1, 64, 64, 102)
+    network.encoder.blocks[1].register_forward_hook(lambda *_: None)  # Its input and output can't be recomputed.
     network.max_memory = network.estimate_memory(x.shape).minimum
     assert network.estimate_memory(x.shape).scratch > 0
     with torch.no_grad():
         assert_equal(infer(network, x), infer(build(), x))
+
+
+def recomputes(case, seed):
+    config, shape, settings = CASES[case]
+    network, x = sharded(config, **settings, max_memory="1GB").double(), volume(*shape)
+    with torch.no_grad(), random_plans(seed):
+        assert_equal(infer(network, x), infer(exact_twin(network), x), 1e-10)
+
+
+@slow
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("case", CASES)
+def test_any_plan_is_exact_across_ranks(worlds, case, seed):
+    worlds[3 + seed].run(recomputes, case, seed)
+
+
+def has_thick_shares():
+    equals_unsplit(SMALL, (1, 1, 4, 150, 5), {"dim_split": 1})
+
+
+def has_gradients_that_differ_around_the_latent():
+    """As cuDNN's may, from rank to rank."""
+    network, x = sharded(), volume(1, 1, 16, 8, 8).to(device())
+    layers = network.quant_conv_mu, network.quant_conv_log_sigma, network.post_quant_conv
+
+    def disturb(layer, inputs, out):
+        out.register_hook(lambda grad: grad + 1e-3 * dist.get_rank())
+
+    for layer in layers:
+        layer.register_forward_hook(disturb)
+    network(x)[0].square().mean().backward()
+    grads = all_gather(torch.cat([w.grad.flatten() for layer in layers for w in layer.parameters()]), dist.group.WORLD)
+    assert torch.equal(grads[0], grads[1]) and grads.abs().min() > 0
 
 
 def has_a_hook_that_replaces_an_input():
@@ -182,6 +218,8 @@ def can_be_copied_and_saved():
         accumulates,
         autocasts,
         streams,
+        has_thick_shares,
+        has_gradients_that_differ_around_the_latent,
         has_a_hook_that_replaces_an_input,
         samples_alike,
         is_silent_unless_split,
@@ -240,6 +278,7 @@ def makes_a_mistake(mistake, message):
                 network(x)
             case "scratch":
                 x, network.scratch_dir = volume(1, 1, 192, 64, 64).to(x), "absent" if odd else None
+                network.encoder.blocks[1].register_forward_hook(lambda *_: None)
                 network.max_memory = network.estimate_memory(x.shape, "encode").minimum
                 with torch.no_grad():
                     network.encode(x)

@@ -66,15 +66,16 @@ def _launch(
     form, device = WIDE if aligned else NARROW, volumes[0].device
     arguments = [value for x in volumes for value in (x, *(x.stride(dim) // channels for dim in (0, 2, 3, 4)))]
     grid = programs or ceil_div(math.prod(lengths), form.rows), ceil_div(channels, form.columns), batch
+    options = {"ROWS": form.rows, "COLUMNS": form.columns, "enable_fp_fusion": True}
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        compiled(kernel, form)[grid](*arguments, *others, *lengths, channels, ROWS=form.rows, COLUMNS=form.columns)
+        compiled(kernel, form)[grid](*arguments, *others, *lengths, channels, **options)
 
 
 def _operator(*mutated: str) -> Callable[[Callable], Callable]:
     """Register a function that writes to its `mutated` arguments. `custom_op` would cost more than a small launch."""
 
     def register(function: Callable) -> Callable:
-        name = function.__name__
+        name = f"triton_{function.__name__}"
         _library.define(name + torch.library.infer_schema(function, mutates_args=mutated))
         _library.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"monai_ext::{name}", lambda *_: None, lib=_library)

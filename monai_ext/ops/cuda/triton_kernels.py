@@ -2,8 +2,8 @@
 
 A program works on tiles of `ROWS` voxels by `COLUMNS` channels. The grid is (voxels, channels, batch). A volume is
 passed as a pointer and four strides, along the batch and the three axes, counted in voxels. `nx`, `ny` and `nz` are the
-lengths of the volume that the programs walk through. Sizes and switches are values, not constants, so that one compiled
-kernel serves every scan.
+lengths of the volume that the programs walk through. Sizes and switches (0 or 1) are values, not constants, so that one
+compiled kernel serves every scan.
 """
 
 # No `from __future__ import annotations`: Triton reads these annotations.
@@ -96,8 +96,8 @@ def activate(
     inside = (x >= px) & (x < px + mx) & (y >= py) & (y < py + my) & (z >= pz) & (z < pz + mz)
     offsets = _offsets(sn, sx, sy, sz, x - px, y - py, z - pz, channel, channels)
     values = tl.load(source + offsets, mask=inside & wanted, other=0.0).to(tl.float32)
-    values *= _factor(scale, channel, channels, wanted & (has_norm != 0), 1.0)
-    values += _factor(shift, channel, channels, wanted & (has_norm != 0), 0.0)
+    values *= _factor(scale, channel, channels, channel < channels * has_norm, 1.0)
+    values += _factor(shift, channel, channels, channel < channels * has_norm, 0.0)
     values = tl.where(silu != 0, values * tl.sigmoid(values), values)
     offsets = _offsets(on, ox, oy, oz, x, y, z, channel, channels)
     tl.store(out + offsets, tl.where(inside, values, 0.0), mask=exists & wanted)
@@ -157,7 +157,7 @@ def finish(
 ) -> None:
     """Add the bias and the residual, and take the moments of what is stored. Without `stores`, only measure."""
     channel, wanted = _channels(channels, COLUMNS)
-    added = tl.load(bias + channel, mask=wanted & (stores != 0), other=0.0)
+    added = tl.load(bias + channel, mask=channel < channels * stores, other=0.0)
     # Welford's running moments, for each row of the tile.
     counts = tl.zeros([ROWS, 1], tl.float32)
     means = tl.zeros([ROWS, COLUMNS], tl.float32)
@@ -168,9 +168,10 @@ def finish(
         mask = exists & wanted
         values = tl.load(source + _offsets(sn, sx, sy, sz, x, y, z, channel, channels), mask=mask, other=0.0)
         offsets = _offsets(rn, rx, ry, rz, x, y, z, channel, channels)
-        others = tl.load(residual + offsets, mask=mask & (has_residual != 0), other=0.0)
+        others = tl.load(residual + offsets, mask=exists & (channel < channels * has_residual), other=0.0)
         values = (values.to(tl.float32) + added + others.to(tl.float32)).to(out.dtype.element_ty)
-        tl.store(out + _offsets(on, ox, oy, oz, x, y, z, channel, channels), values, mask=mask & (stores != 0))
+        offsets = _offsets(on, ox, oy, oz, x, y, z, channel, channels)
+        tl.store(out + offsets, values, mask=exists & (channel < channels * stores))
         counts += exists.to(tl.float32)
         distances = tl.where(exists, values.to(tl.float32) - means, 0.0)
         steps = distances * (1 / tl.maximum(counts, 1.0))
@@ -219,7 +220,7 @@ def norm_backward(
     means: tl.tensor, scales: tl.tensor, shifts: tl.tensor, terms: tl.tensor, slopes: tl.tensor, silu: tl.int32,
     nx: tl.int32, ny: tl.int32, nz: tl.int32, channels: tl.int32, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:
-    """Overwrite the gradient with `g * scale + term + slope * (x − mean)`. Computing g again is cheaper than storing it."""
+    """Overwrite the gradient with `g * scale + term + slope * (x − mean)`. It computes g again, to save a store."""
     x, y, z, exists = _place(tl.program_id(0), nx, ny, nz, ROWS)
     channel, wanted = _channels(channels, COLUMNS)
     scale = _factor(scales, channel, channels, wanted, 0.0)
@@ -229,6 +230,7 @@ def norm_backward(
     g = tl.load(grad + offsets, mask=exists & wanted, other=0.0).to(tl.float32)
     g = _through_silu(g, values * scale + _factor(shifts, channel, channels, wanted, 0.0), silu)
     result = g * scale + _factor(terms, channel, channels, wanted, 0.0)
-    result += _factor(slopes, channel, channels, wanted, 0.0) * (values - _factor(means, channel, channels, wanted, 0.0))
+    centred = values - _factor(means, channel, channels, wanted, 0.0)
+    result += _factor(slopes, channel, channels, wanted, 0.0) * centred
     tl.store(grad + offsets, result, mask=exists & wanted)
 # fmt: on

@@ -1,0 +1,122 @@
+"""The two GPU back ends against float64, and the choice between them."""
+
+import pytest
+import torch
+
+from monai_ext.ops.cuda import choice
+from monai_ext.ops.cuda.lean import LeanBackend
+from monai_ext.ops.geometry import ConvKind
+from monai_ext.ops.memory import empty
+from monai_ext.ops.norm import merge_moments
+from monai_ext.ops.select import choose_backend
+from monai_ext.ops.stage import Stage
+from tests.ops.contract import STAGES, check_stage, stage_id
+from tests.reference import assert_equal
+
+CPU = torch.device("cpu")
+TYPES = [(torch.float32, 2e-5), (torch.float16, 4e-3), (torch.bfloat16, 4e-2)]
+MORE_CHANNELS_THAN_A_TILE = Stage(ConvKind.SAME, 80, 96, 8, 1e-6, silu=True)
+
+
+@pytest.fixture(
+    params=[pytest.param("interpreter", marks=pytest.mark.stand_ins), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def triton_backend(request):
+    """Makes the back end with Triton's kernels, for a type."""
+    pytest.importorskip("triton")
+    from monai_ext.ops.cuda.fused import TritonBackend
+
+    if request.param == "gpu" and not torch.cuda.is_available():
+        pytest.skip("no real GPU")
+    device = CPU if request.param == "interpreter" else request.getfixturevalue("cuda")
+    return lambda dtype: TritonBackend(dtype, device)
+
+
+@pytest.mark.parametrize("size", [(9, 5, 6), (2, 3, 9), (9, 2), (11,)])
+@pytest.mark.parametrize("stage", STAGES, ids=stage_id)
+def test_lean_contract_in_float64(stage, size):
+    check_stage(LeanBackend(torch.float64, CPU), stage, size, 1e-12, outer=len(size) - 1)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), TYPES)
+@pytest.mark.parametrize("stage", STAGES, ids=stage_id)
+def test_lean_contract_on_a_gpu(stage, dtype, tolerance, cuda):
+    check_stage(LeanBackend(dtype, cuda), stage, (9, 3, 4), tolerance)
+
+
+@pytest.mark.parametrize("stage", [*STAGES, MORE_CHANNELS_THAN_A_TILE], ids=stage_id)
+def test_triton_contract(stage, triton_backend):
+    size, batch = ((2, 3, 2), 1) if stage.kind.doubles else ((3, 6, 4), 2)  # The interpreter is slow.
+    check_stage(triton_backend(torch.float32), stage, size, 2e-5, batch=batch, outer=1)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), TYPES[1:])
+@pytest.mark.parametrize("stage", [STAGES[0], STAGES[1], STAGES[7]], ids=stage_id)
+def test_triton_contract_in_sixteen_bits(stage, dtype, tolerance, triton_backend):
+    check_stage(triton_backend(dtype), stage, (3, 2, 5), tolerance, batch=1, count=1)
+
+
+@pytest.mark.parametrize("channels", [16, 3])
+def test_triton_stays_accurate_when_the_mean_is_1000_deviations(channels, triton_backend):
+    backend, values = triton_backend(torch.float32), 1000 + torch.randn(1, channels, 11, 13, 9)
+    x = empty(values.shape, torch.float32, backend.device).copy_(values)
+    count, mean, squares = merge_moments(backend.moments(x), 3)[..., 0].cpu()
+    variance, expected = torch.var_mean(values.double().flatten(2), 2, correction=0)
+    assert (mean - expected).abs().max() < 2e-4
+    assert_equal(squares / count, variance)
+    stage = Stage(ConvKind.SAME, channels, 2, 1, 1e-6, silu=True)
+    check_stage(backend, stage, (3, 6, 4), 2e-4, batch=1, count=1, mean=1000)
+
+
+def test_triton_indexes_with_64_bits(triton_backend):
+    """Two planes that lie 2³¹ elements apart. On a CPU, the memory between them is never touched."""
+    backend = triton_backend(torch.float16)
+    room = torch.empty(2**31 + 64, dtype=torch.float16, device=backend.device)
+    x = room.as_strided((1, 16, 2, 2, 2), (0, 1, 2**31, 32, 16)).copy_(torch.randn(1, 16, 2, 2, 2))
+    expected = x.cpu().double()
+    assert torch.equal(backend.activate(x, ((0, 0),) * 3, None), x)
+    backend.finish(backend.empty(x.shape).fill_(1), torch.ones(16, device=backend.device), x, x, False)
+    assert_equal(x, expected + 2, 1e-3)
+
+
+@pytest.fixture
+def fresh_choice(cuda, monkeypatch):
+    """Triton is allowed, and hasn't been checked yet."""
+    pytest.importorskip("triton")
+    monkeypatch.delenv("MONAI_EXT_KERNELS", raising=False)
+    choice._failure.cache_clear()
+    yield
+    choice._failure.cache_clear()
+
+
+@pytest.mark.filterwarnings("error:Triton")
+def test_kernels_that_pass_their_check_are_used(fresh_choice, cuda, monkeypatch):
+    state = torch.get_rng_state()
+    assert "Triton" in choose_backend(torch.float16, cuda, 3).backend.name
+    assert torch.equal(state, torch.get_rng_state())
+    assert type(choose_backend(torch.float64, cuda, 3).backend) is LeanBackend
+    monkeypatch.setenv("MONAI_EXT_KERNELS", "0")
+    assert type(choose_backend(torch.float16, cuda, 3).backend) is LeanBackend
+
+
+@pytest.mark.parametrize("fault", ["build", "wrong", "idle"])
+@pytest.mark.parametrize("operator", ["activate", "upsample_backward", "measure", "norm_backward"])
+def test_a_kernel_that_fails_is_reported_once_and_not_used(operator, fault, fresh_choice, cuda, monkeypatch, recwarn):
+    from monai_ext.ops.cuda import check, operators
+
+    working = getattr(operators, operator)
+
+    def broken(*arguments):
+        if fault == "build":
+            raise RuntimeError("no C compiler")
+        out = arguments[1 if operator == "norm_backward" else -1]
+        if fault == "wrong":
+            working(*arguments)
+        out.mul_(1.02 if fault == "wrong" else torch.nan)
+
+    monkeypatch.setattr(operators, operator, broken)
+    monkeypatch.setattr(check, "_CHANNELS", (4,))
+    for _ in range(2):
+        backend, reason = choose_backend(torch.float16, cuda, 3)
+        assert type(backend) is LeanBackend and ("no C compiler" if fault == "build" else "wrong results") in reason
+    assert len([warning for warning in recwarn if "PyTorch's operators are used" in str(warning.message)]) == 1

@@ -1,0 +1,81 @@
+"""What a pass would launch, move and hold on an H100. These are counts in a model, the same on every run."""
+
+import functools
+
+import pytest
+import torch
+
+from benchmarks.gpu import CASES, Case
+from monai_ext.networks import AutoencoderKlMaisi
+
+pytestmark = pytest.mark.stand_ins
+OTHER_SIZES = [
+    Case("encode", (384, 320, 224), 2.2, 1.0),
+    Case("decode", (384, 320, 224), 2.0, 0.65),
+    Case("encode", (156, 212, 100), 2.2, 1.0),
+    Case("decode", (156, 212, 100), 2.0, 0.65),
+]
+
+
+@pytest.fixture
+def model(monkeypatch):
+    """The model, which here also refuses what must never reach a GPU."""
+    from tests.cuda import model
+
+    class Strict(model.Count):
+        def charge(self, name, args, given, ins, outs):
+            if name.startswith(("convolution", "upsample_tri")):
+                assert all(tensor.numel() < 2**31 for tensor in ins + outs)
+                assert all(t.shape[1] == 1 or t.stride(1) == 1 for t in ins[:1] if t.shape[1] > 4)
+            wide = [t for t in outs if t.ndim == 5 and t.dtype == torch.float32 and t.shape[1] > 4 and t.shape[2] > 3]
+            assert not wide, f"{name} makes a float32 activation"
+            super().charge(name, args, given, ins, outs)
+
+    def ours(step, size, triton=True, **settings):
+        with monkeypatch.context() as patch:
+            patch.setenv("MONAI_EXT_KERNELS", str(int(triton)))
+            patch.setattr(model, "Count", Strict)
+            return model.count(AutoencoderKlMaisi, step, size, **settings)
+
+    return ours
+
+
+@functools.cache
+def peer(step, size):
+    from tests.cuda import model
+
+    return model.count(model.Monai, step, size)
+
+
+@pytest.mark.parametrize("case", [*CASES, *OTHER_SIZES], ids=str)
+def test_speed_and_peak_beside_monai(case, model):
+    ours = model(case.step, case.size, case.triton, num_splits=case.num_splits, dim_split=1)
+    theirs = peer(case.step, case.size)
+    assert theirs.seconds / ours.seconds >= case.speed
+    assert ours.peak / theirs.peak <= case.peak
+    assert ours.link == 0 and ("triton_finish" in ours.by) == case.triton
+
+
+def estimate(step, size, **settings):
+    from tests.cuda import model
+
+    with model.fake_cuda(), torch.autocast("cuda", torch.float16):
+        with torch.device("cuda"):
+            network = AutoencoderKlMaisi(**model.MAISI, **settings)
+        return network.estimate_memory((1, 1, *size) if step == "encode" else (1, 4, *(n // 4 for n in size)), step)
+
+
+@pytest.mark.parametrize(("triton", "seconds"), [(True, 9), (False, 14)])
+@pytest.mark.parametrize("step", ["encode", "decode"])
+def test_the_largest_ct_in_16_gb(step, triton, seconds, model, monkeypatch):
+    counted = model(step, (512, 512, 768), triton, max_memory="16GB")
+    monkeypatch.setenv("MONAI_EXT_KERNELS", str(int(triton)))
+    expected = estimate(step, (512, 512, 768), max_memory="16GB")
+    assert counted.seconds <= seconds and counted.link == expected.scratch == 0
+    assert counted.peak < expected.peak <= min(16e9, 1.15 * counted.peak)
+
+
+@pytest.mark.parametrize("step", ["encode", "decode"])
+def test_the_estimate_without_a_budget(step, model):
+    counted = model(step, (256, 256, 128))
+    assert counted.peak < estimate(step, (256, 256, 128)).peak <= 1.15 * counted.peak
