@@ -46,27 +46,36 @@ private:
     template <int R, int V>
     __attribute__((noinline)) void multiply(Index row, Index fetched, Index pace) const {
         Vector sums[R][V] = {};
-        Index next_row = TRANSPOSED ? 1 : left_pitch, next_left = TRANSPOSED ? left_pitch : 1;
-        Index next_right = TRANSPOSED ? right_pitch : V * LANES;
-        const float *a = left + row * next_row, *b = right;
-        for (Index k = depth; k > 0; k--, a += next_left, b += next_right, fetched += pace) {
-            prefetch(upcoming, fetched);
-            Vector rights[V];
+        Index next_left = TRANSPOSED ? left_pitch : 1, next_right = TRANSPOSED ? right_pitch : V * LANES;
+        const float *lefts[R], *rights = right;
+        UNROLL for (int r = 0; r < R; r++) {
+            lefts[r] = left + (row + r) * (TRANSPOSED ? 1 : left_pitch);
+            if (!TRANSPOSED) asm("" : "+r"(lefts[r]));  // Or GCC makes up more offsets than it has registers for.
+        }
+        Index at = 0;
+        auto step = [&]() __attribute__((always_inline)) {
+            Vector factors[V];
             UNROLL for (int v = 0; v < V; v++)
-                rights[v] = load(b + v * LANES);
+                factors[v] = load(rights + v * LANES);
             UNROLL for (int r = 0; r < R; r++) {
                 UNROLL for (int v = 0; v < V; v++)
-                    sums[r][v] += a[r * next_row] * rights[v];
+                    sums[r][v] += lefts[r][at] * factors[v];
             }
+            at += next_left, rights += next_right;
+        };
+        if (depth % 2) step();
+        for (Index end = depth * next_left; at < end; fetched += 2 * pace) {
+            prefetch(upcoming, fetched);
+            step();
+            prefetch(upcoming, fetched + pace);
+            step();
         }
         float* to = out + row * out_pitch;
         Index pitch = out_pitch;
         bool add = accumulate;
         UNROLL for (int r = 0; r < R; r++, to += pitch) {
-            if (add) UNROLL
-                for (int v = 0; v < V; v++) sums[r][v] += load(to + v * LANES);
             UNROLL for (int v = 0; v < V; v++)
-                store(to + v * LANES, sums[r][v]);
+                store(to + v * LANES, add ? sums[r][v] + load(to + v * LANES) : sums[r][v]);
         }
     }
 };

@@ -71,7 +71,7 @@ struct Pass {
     // Call `body(first voxel, part, run, other run)`, with two buffers for the run.
     template <class Body>
     void run(Body body) const {
-        Index pitch = round_up(volume.channels, LANES), longest = ceil_div(2048, pitch), room = longest * pitch;
+        Index pitch = round_up(volume.channels, LANES), longest = ceil_div(1024, pitch), room = longest * pitch;
         std::vector<Vector> buffers(threads * 2 * room / LANES);
         Index workers = std::min(threads, ceil_div(volume.samples * volume.voxels() * volume.channels, 1 << 18));
         parallel_for(volume.samples * parts, workers, [&](Index task, Index worker) {
@@ -107,15 +107,17 @@ struct NormGradient {
         Index size = x.samples * x.channels;
         std::vector<double> parts(pass.parts * 2 * size);
         pass.run([&](Voxel first, Index part, Run xs, Run grads) {
-            read(first, xs, grads, [&](auto zero, Index c, Index factor, auto terms) {
-                auto plain = zero, centred = zero;
-                for (Index i = 0; i < xs.length; i++) {
-                    auto [g, distance] = terms(i * xs.pitch + c);
-                    plain += g;
-                    centred += g * distance;
+            read(first, xs, grads);
+            Index factors = first.sample * x.channels;
+            for_channels(x.channels, [&](auto zero, Index c) {
+                using V = decltype(zero);
+                V centre = load<V>(mean + factors + c), plain = zero, centred = zero;
+                for (Index place = c; place < xs.length * xs.pitch; place += xs.pitch) {
+                    plain += load<V>(grads.values + place);
+                    centred += load<V>(grads.values + place) * (load<V>(xs.values + place) - centre);
                 }
-                add_to(&parts[part * 2 * size + factor], plain);
-                add_to(&parts[part * 2 * size + size + factor], centred);
+                add_to(&parts[2 * part * size + factors + c], plain);
+                add_to(&parts[(2 * part + 1) * size + factors + c], centred);
             });
         });
         for (Index part = 0; part < pass.parts; part++)
@@ -125,12 +127,14 @@ struct NormGradient {
     // Overwrite the gradient with g·scale + offset + slope·(x − mean).
     void apply(const float* offset, const float* slope) const {
         Pass{x, threads}.run([&](Voxel first, Index, Run xs, Run grads) {
-            read(first, xs, grads, [&](auto zero, Index c, Index factor, auto terms) {
+            read(first, xs, grads);
+            for_channels(x.channels, [=](auto zero, Index c) {
                 using V = decltype(zero);
-                V a = load<V>(scale + factor), b = load<V>(offset + factor), d = load<V>(slope + factor);
-                for (Index i = 0; i < xs.length; i++) {
-                    auto [g, distance] = terms(i * xs.pitch + c);
-                    store(grads.values + i * xs.pitch + c, g * a + (b + d * distance));
+                auto own = [&](const float* factors) { return load<V>(factors + first.sample * x.channels + c); };
+                V centre = own(mean), of_grad = own(scale), constant = own(offset), of_x = own(slope);
+                for (Index place = c; place < xs.length * xs.pitch; place += xs.pitch) {
+                    V through_statistics = constant + of_x * (load<V>(xs.values + place) - centre);
+                    store(grads.values + place, of_grad * load<V>(grads.values + place) + through_statistics);
                 }
             });
             Target{grad}.write(first, grads);
@@ -138,20 +142,24 @@ struct NormGradient {
     }
 
 private:
-    // Read both runs, and call `body(zero, channel, index of its factors, terms)`, where `terms` gives g and x − mean
-    // for a place in the runs.
-    template <class Body>
-    INLINE void read(Voxel first, Run xs, Run grads, Body body) const {
+    // Read x and g.
+    void read(Voxel first, Run xs, Run grads) const {
         Source{x}.read(first, xs);
         Source{grad}.read(first, grads);
-        for_channels(x.channels, [&](auto zero, Index c) {
-            using V = decltype(zero);
-            Index factor = first.sample * x.channels + c;
-            V a = load<V>(scale + factor), b = load<V>(shift + factor), centre = load<V>(mean + factor);
-            body(zero, c, factor, [=, activated = has_silu](Index place) {
-                V value = load<V>(xs.values + place), g = load<V>(grads.values + place);
-                return std::pair{activated ? g * silu_slope(value * a + b) : g, value - centre};
-            });
+        if (!has_silu) return;
+        const float *scales = scale + first.sample * x.channels, *shifts = shift + first.sample * x.channels;
+        for_channel_batches(x.channels, [=](auto inputs, Index c) {
+            using V = typename decltype(inputs)::value_type;
+            constexpr Index N = inputs.size();
+            for (Index place = c; place < xs.length * xs.pitch; place += xs.pitch) {
+                UNROLL for (Index n = 0, i = 0; n < N; n++, i += LANES)
+                    inputs[n] = load<V>(xs.values + place + i) * load<V>(scales + c + i) + load<V>(shifts + c + i);
+                auto divisors = inverse_sigmoid(inputs);
+                UNROLL for (Index n = 0; n < N; n++) {
+                    V sigmoid = 1.0f / divisors[n], derivative = sigmoid * (1.0f + inputs[n] * (1.0f - sigmoid));
+                    store(grads.values + place + n * LANES, load<V>(grads.values + place + n * LANES) * derivative);
+                }
+            }
         });
     }
 };

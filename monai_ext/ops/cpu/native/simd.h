@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -71,6 +72,14 @@ INLINE void for_channels(Index count, Body body) {
     for (; channel < count; channel++) body(0.0f, channel);
 }
 
+// The same with `body(zeros, channel)`, where `zeros` is an array: of four vectors, while the channels fill that many.
+template <class Body>
+INLINE void for_channel_batches(Index count, Body body) {
+    Index first = 0;
+    for (; first + 4 * LANES <= count; first += 4 * LANES) body(std::array<Vector, 4>{}, first);
+    for_channels(count - first, [&](auto zero, Index channel) { body(std::array{zero}, first + channel); });
+}
+
 template <class V>
 INLINE void add_to(double* totals, V value) {
     float lanes[sizeof(V) / sizeof(float)];
@@ -78,15 +87,15 @@ INLINE void add_to(double* totals, V value) {
     for (float lane : lanes) *totals++ += lane;
 }
 
-// 1 + exp(-x) for each x, to a relative error of about 2e-7. Each step has to wait for the one before, so working on
-// several values in turns is up to twice as fast.
-template <class V, int N>
-INLINE void inverse_sigmoid(const V (&x)[N], V (&result)[N]) {
+// 1 + exp(-x) for each x, to a relative error of about 2e-7. Each step has to wait for the one before, so it pays to
+// work on several values in turns.
+template <class V, size_t N>
+INLINE std::array<V, N> inverse_sigmoid(const std::array<V, N>& x) {
     constexpr float LOG2_E = 1.44269504f, ROUNDER = 12582912.0f + 127;
     constexpr float LOWEST = -89, HIGHEST = 60;  // At these, the result is infinity and 1.
     constexpr float POWER_OF_TWO[] = {0.00132647269f, 0.00967151266f, 0.0555073374f, 0.240222421f, 0.693146978f, 1};
-    V rounded[N], fraction[N];
-    UNROLL for (int i = 0; i < N; i++) {
+    std::array<V, N> rounded, fraction, result;
+    UNROLL for (size_t i = 0; i < N; i++) {
         V clamped = x[i] > LOWEST ? x[i] : V{} + LOWEST;
         clamped = clamped < HIGHEST ? clamped : V{} + HIGHEST;
         rounded[i] = ROUNDER - clamped * LOG2_E;  // Its last bits are the exponent of the nearest power of two.
@@ -94,25 +103,10 @@ INLINE void inverse_sigmoid(const V (&x)[N], V (&result)[N]) {
         result[i] = POWER_OF_TWO[0] * fraction[i] + POWER_OF_TWO[1];
     }
     UNROLL for (int term = 2; term < 6; term++) {
-        UNROLL for (int i = 0; i < N; i++)
+        UNROLL for (size_t i = 0; i < N; i++)
             result[i] = result[i] * fraction[i] + POWER_OF_TWO[term];
     }
-    UNROLL for (int i = 0; i < N; i++)
+    UNROLL for (size_t i = 0; i < N; i++)
         result[i] = 1.0f + result[i] * bit_cast<V>(bit_cast<Bits<V>>(rounded[i]) << 23);
-}
-
-template <class V, int N>
-INLINE void silu(V (&x)[N]) {
-    V divisors[N];
-    inverse_sigmoid(x, divisors);
-    UNROLL for (int i = 0; i < N; i++)
-        x[i] /= divisors[i];
-}
-
-template <class V>
-INLINE V silu_slope(V x) {
-    V divisor[1];
-    inverse_sigmoid({x}, divisor);
-    V sigmoid = 1.0f / divisor[0];
-    return sigmoid * (1.0f + x * (1.0f - sigmoid));
+    return result;
 }

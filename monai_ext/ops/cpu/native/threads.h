@@ -10,16 +10,23 @@
 
 #include "simd.h"
 
-// Call `body(task, worker)` for each task, where `worker < threads`. A free worker takes the next task, so a result
-// must not depend on the worker.
+// Call `body(task, worker)` for each task, where `worker < threads`. A result must not depend on the worker.
+//
+// Each worker has its own range of tasks, and helps with the others' when that is done. So they write far apart:
+// threads that touch the same new page all have to wait while the system clears it.
 inline void parallel_for(Index tasks, Index threads, const std::function<void(Index, Index)>& body) {
-    std::atomic<Index> next{0};
+    Index workers = std::min(threads, tasks);
+    std::vector<std::atomic<Index>> taken(workers);
     auto work = [&](Index worker) {
-        for (Index task = next++; task < tasks; task = next++) body(task, worker);
+        for (Index turn = 0; turn < workers; turn++) {
+            Index owner = (worker + turn) % workers;
+            Range range = Range{0, tasks}.part(owner, workers);
+            for (Index i = taken[owner]++; i < range.size(); i = taken[owner]++) body(range.begin + i, worker);
+        }
     };
     std::vector<std::thread> others;
     try {
-        for (Index worker = 1; worker < std::min(threads, tasks); worker++) others.emplace_back(work, worker);
+        for (Index worker = 1; worker < workers; worker++) others.emplace_back(work, worker);
     } catch (const std::exception&) {  // The system has no more threads, so those that started do all the work.
     }
     work(0);

@@ -80,30 +80,27 @@ private:
         const char* start = volume.at(first) + run.channels.begin * Format::BYTES;
         Index along = step * volume.stride[2], next_row = step * volume.stride[1];
         Index factors = first.sample * volume.channels + run.channels.begin;
-        auto columns = [=](auto zero, auto count, Index c) {
-            using V = decltype(zero);
-            constexpr Index N = count, WIDTH = sizeof(V) / sizeof(float);
-            V x[N], a[N], b[N];
-            if constexpr (NORM) UNROLL
-                for (Index n = 0; n < N; n++)
-                    a[n] = load<V>(scale + factors + c + n * WIDTH), b[n] = load<V>(shift + factors + c + n * WIDTH);
+        for_channel_batches(run.channels.size(), [=](auto x, Index c) {
+            using V = typename decltype(x)::value_type;
+            constexpr Index N = x.size();
+            auto a = x, b = x;
+            UNROLL for (Index n = 0; n < (NORM ? N : 0); n++) {
+                a[n] = load<V>(scale + factors + c + n * LANES);
+                b[n] = load<V>(shift + factors + c + n * LANES);
+            }
             const char* from = start + c * Format::BYTES;
             float* to = run.values + c;
             for (Index i = 0; i < run.length; i++, from += along, to += run.pitch) {
                 UNROLL for (Index n = 0; n < N; n++) {
-                    if (WIDTH > 1) prefetch(from + n * WIDTH * Format::BYTES, next_row);
-                    x[n] = Format::read(from + n * WIDTH * Format::BYTES, zero);
-                    if constexpr (NORM) x[n] = x[n] * a[n] + b[n];
+                    if (sizeof(V) > sizeof(float)) prefetch(from + n * LANES * Format::BYTES, next_row);
+                    x[n] = Format::read(from + n * LANES * Format::BYTES, V{});
+                    if (NORM) x[n] = x[n] * a[n] + b[n];
                 }
-                if constexpr (SILU) silu(x);
+                auto divisors = inverse_sigmoid(x);
                 UNROLL for (Index n = 0; n < N; n++)
-                    store(to + n * WIDTH, x[n]);
+                    store(to + n * LANES, SILU ? x[n] / divisors[n] : x[n]);
             }
-        };
-        Index c = 0, all = run.channels.size();
-        for (; c + 4 * LANES <= all; c += 4 * LANES) columns(Vector{}, std::integral_constant<int, 4>{}, c);
-        for_channels(all - c,
-                     [&](auto zero, Index rest) { columns(zero, std::integral_constant<int, 1>{}, c + rest); });
+        });
     }
 
     template <class Format>

@@ -6,7 +6,7 @@
 
 constexpr Index LAYER = POINTS * POINTS, ALL_POINTS = POINTS * LAYER;
 // With fewer tiles in a block, the mixing waits for the weights. With more, the layers drop out of the cache.
-constexpr Index BLOCK_TILES = 56;
+constexpr Index BLOCK_TILES = 40;
 
 // Fill the planes of a block with some channels of what the convolution reads.
 inline void read_planes(const Convolution& convolution, const Block& block, Range channels, Buffers ring,
