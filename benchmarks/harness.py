@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import median
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -19,6 +21,14 @@ Work = Callable[[], object]
 Setup = Callable[[], Work]
 
 _WORK: list[Work] = []  # What this process has been set up to do.
+
+
+@dataclass(frozen=True)
+class InCheckout:
+    """A contender whose process imports the package and the benchmarks from another checkout."""
+
+    folder: str
+    setup: Setup
 
 
 @dataclass(frozen=True)
@@ -65,7 +75,7 @@ def _take_turn() -> Figures:
     return measure_here(_WORK[0])
 
 
-def measure_in_turns(*contenders: Setup | list[Setup], rounds: int = 1) -> list[Figures]:
+def measure_in_turns(*contenders: Setup | list[Setup] | InCheckout, rounds: int = 1) -> list[Figures]:
     """Set each contender up in a fresh process, and let them take turns, so that a busy spell slows them all alike.
 
     A list stands for processes that work at the same time. The slowest and the largest of them count.
@@ -76,9 +86,14 @@ def measure_in_turns(*contenders: Setup | list[Setup], rounds: int = 1) -> list[
     with ExitStack() as stack:
         teams = []
         for contender in contenders:
+            path = sys.path
+            if isinstance(contender, InCheckout):
+                path, contender = [contender.folder, *path], contender.setup
             setups = contender if isinstance(contender, list) else [contender]
             team = [stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))) for _ in setups]
-            for future in [process.submit(_set_up, setup) for process, setup in zip(team, setups, strict=True)]:
+            with mock.patch("sys.path", path):  # A process starts with its first job, and takes this path over.
+                futures = [process.submit(_set_up, setup) for process, setup in zip(team, setups, strict=True)]
+            for future in futures:
                 future.result()
             teams.append(team)
         turns = [[_take_turns_together(team) for team in teams] for _ in range(rounds)]

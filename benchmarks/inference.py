@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
-from benchmarks.harness import Row
-from benchmarks.work import BASELINE, OURS, compare, side_by_side
+from benchmarks.harness import Row, measure_in_turns
+from benchmarks.work import BASELINE, OURS, beside_peers, compare, prepare, side_by_side
 from monai_ext.utils.hardware import cpu_flags
+
+_TARGETS = [
+    ("encode", (96, 96, 96), 4.0, 0.55),
+    ("decode", (96, 96, 96), 4.5, 0.55),
+    ("encode", (76, 116, 84), 3.5, 0.6),
+    ("decode", (76, 116, 84), 4.0, 0.6),
+]
 
 
 def run(device: str) -> Iterator[Row]:
-    for step, speed in (("encode", 2.2), ("decode", 3.0)):
-        ours, peer = side_by_side(device, step, (96,) * 3, OURS, BASELINE, rounds=5)
-        yield from compare(f"{step} 96³", ours, peer, speed, 0.7)
+    for step, size, speed, peak in _TARGETS:
+        yield from beside_peers(device, step, size, speed, peak)
+
+    if device == "cpu":  # Each of them has a thread for every core.
+        setup = partial(prepare, device, "encode", (64,) * 3, OURS)
+        two, one = measure_in_turns([setup, setup], setup, rounds=5)
+        yield Row("encode 64³ twice at once, beside once", "time", two.seconds, one.seconds, "s", at_most=2.5)
 
     # Where bfloat16 is only emulated, the baseline is so slow that the ratio would mean nothing.
     if device != "cpu" or "avx512_bf16" in (cpu_flags() or ()):

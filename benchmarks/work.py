@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from monai.apps.generation.maisi.networks.autoencoderkl_maisi import AutoencoderKlMaisi as MonaiMaisi
 
-from benchmarks.harness import Figures, Row, Work, measure_in_turns
+from benchmarks.harness import Figures, InCheckout, Row, Work, measure_in_turns
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.networks.weights.infer_config import IMAGE_CONFIG
 
@@ -68,3 +70,17 @@ def compare(
     """Rows for time and for memory, with the least speed-up and the largest share of the peak that are aimed at."""
     yield Row(work, "time", ours.seconds, peer.seconds, "s", at_least=speed)
     yield Row(work, "peak", ours.peak / 1e6, peer.peak / 1e6, "MB", at_most=peak)
+
+
+def beside_peers(device: str, step: str, size: Sequence[int], speed: float, peak: float) -> Iterator[Row]:
+    """Rows beside the baseline, and beside the checkout that `MONAI_EXT_OTHER_CHECKOUT` names, if it is set."""
+    setups = [partial(prepare, device, step, size, who) for who in (OURS, BASELINE)]
+    folder = os.environ.get("MONAI_EXT_OTHER_CHECKOUT")
+    if folder and not Path(folder, "benchmarks", "work.py").is_file():
+        raise ValueError(f"MONAI_EXT_OTHER_CHECKOUT must be the top folder of a checkout, which {folder} isn't.")
+    others = [InCheckout(folder, setups[0])] if folder else []
+    ours, peer, *other = measure_in_turns(*setups, *others, rounds=3)
+    work = f"{step} {size[0]}³" if len(set(size)) == 1 else f"{step} {'×'.join(map(str, size))}"
+    yield from compare(work, ours, peer, speed, peak)
+    if other:
+        yield from compare(f"{work}, beside the other checkout", ours, other[0])

@@ -2,7 +2,6 @@
 
 import random
 from contextlib import nullcontext
-from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +15,7 @@ from monai_ext.ops.memory import empty
 from monai_ext.ops.norm import Norm
 from monai_ext.ops.stage import Stage, Weights, reference
 from tests.ops.contract import STAGES, check_stage, stage_id
-from tests.reference import assert_equal
+from tests.reference import assert_equal, winograd_everywhere
 
 CPU = torch.device("cpu")
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 2e-3}
@@ -28,10 +27,6 @@ def native(request):
     if problem := library.problem(request.param):
         pytest.skip(problem)
     return lambda dtype=torch.float32, threads=2: NativeBackend(dtype, CPU, request.param, threads)
-
-
-def winograd_everywhere():
-    return mock.patch("monai_ext.ops.cpu.native.backend._WINOGRAD_VOXELS", 1)
 
 
 def stored(values, dtype=torch.float32):

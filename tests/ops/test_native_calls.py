@@ -1,15 +1,18 @@
 """How the native back end is chosen and called: threads, forks, memory, and the checks of its operators."""
 
 import multiprocessing
+import os
 import shutil
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
 import torch
 
-from monai_ext.ops.cpu.native import build, library, operators
+from monai_ext.ops.cpu.native import build, library, openmp, operators
 from monai_ext.ops.cpu.native.backend import NativeBackend
 from monai_ext.ops.cpu.pytorch import TorchBackend
 from monai_ext.ops.geometry import ConvKind
@@ -43,6 +46,11 @@ def best(threads=4):
 
 def random_volume(*shape):
     return empty(shape, torch.float32, CPU).normal_()
+
+
+def eventually(condition):
+    """The system goes on listing a thread for a moment after it has ended."""
+    return any(condition() or time.sleep(0.01) for _ in range(500))
 
 
 def make_work():
@@ -81,7 +89,31 @@ def test_no_thread_outlives_a_call():
     work = make_work()
     before = {thread.id for thread in psutil.Process().threads()}
     work()
-    assert {thread.id for thread in psutil.Process().threads()} <= before
+    assert eventually(lambda: {thread.id for thread in psutil.Process().threads()} <= before)
+
+
+@pytest.mark.skipif(not hasattr(openmp._runtime(), "omp_pause_resource_all"), reason="needs OpenMP 5 on Linux")
+def test_pytorchs_threads_do_not_spin_during_a_call(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    x = random_volume(1, 16, 32, 32, 32).fill_(1)
+    spinning = psutil.Process().num_threads()
+    best().moments(x)
+    assert eventually(lambda: psutil.Process().num_threads() <= spinning - 2)
+    assert x.add_(1).sum() == 2 * x.numel()
+
+
+@pytest.mark.skipif(
+    not openmp._runtime() or len(os.sched_getaffinity(0)) < 2, reason="needs OpenMP on Linux, and 2 cores"
+)
+def test_threads_get_all_the_cores_to_which_openmp_is_bound(monkeypatch, request):
+    cores = os.sched_getaffinity(0)
+    request.addfinalizer(partial(os.sched_setaffinity, 0, cores))
+    monkeypatch.setattr(openmp, "_bound_cores", lambda _: cores)
+    os.sched_setaffinity(0, {min(cores)})
+    with openmp.borrowed_cores(2):
+        assert os.sched_getaffinity(0) == cores
+    assert os.sched_getaffinity(0) == {min(cores)}
 
 
 @pytest.mark.parametrize("kind", [ConvKind.SAME, ConvKind.UP, ConvKind.DOWN, ConvKind.POINT])
