@@ -92,7 +92,7 @@ class AutoencoderTrainer(ResumableTrainer):
         **options: Any,
     ) -> None:
         losses = losses or AutoencoderLosses()
-        _share_out(check_autoencoder(network), runtime)
+        _apply_split(check_autoencoder(network), runtime)
         if flag("gradient_checkpointing", gradient_checkpointing):
             network.enable_gradient_checkpointing()
         optimizers = {AutoencoderRecipe.name: optimizer}
@@ -215,7 +215,7 @@ def conflict(name: str, own: Any, key: Any) -> ValueError:
     return ValueError(f"The autoencoder has {name}={own}, which conflicts with the key {name}={key}. Set only one.")
 
 
-def _share_out(network: AutoencoderKlMaisi, runtime: RuntimeLike) -> None:
+def _apply_split(network: AutoencoderKlMaisi, runtime: RuntimeLike) -> None:
     """Give the network the split that the runtime asks for. Where that asks for none, the network keeps its own."""
     for name, unset, default in (("num_splits", 1, 1), ("dim_split", None, 0)):
         if (key := getattr(runtime, name)) != unset:

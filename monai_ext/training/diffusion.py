@@ -73,8 +73,6 @@ class DiffusionTrainer(ResumableTrainer):
         self.model, self.network = model, model.denoiser
         self._settings["label_dropout"] = None if label_dropout is None else probability("label_dropout", label_dropout)
         training = getattr(train_data_loader, "dataset", [])
-        for dataset in (training, self.evaluator.dataset):
-            check_latents(model, dataset)
         if len(training) and "padded_size" in (first := read_example(training, 0, 0)[0]):
             model.example = {
                 "size": torch.as_tensor(first["padded_size"]).tolist(),
@@ -82,8 +80,10 @@ class DiffusionTrainer(ResumableTrainer):
                 **{field: torch.as_tensor(first[field]).tolist() for field in ("spacing", *model.vectors)},
             }
 
-    def _settle(self, fallback: Mapping[str, Any]) -> None:
-        super()._settle(fallback)
+    def _resume(self) -> None:
+        super()._resume()  # First, because the checkpoint brings the scale factor.
+        for dataset in (getattr(self.data_loader, "dataset", []), self.evaluator.dataset):
+            check_latents(self.model, dataset)
         self._recipe.label_dropout = self._settings["label_dropout"]
         if self._recipe.label_dropout:
             self.model.label_dropout = self._recipe.label_dropout
@@ -145,7 +145,7 @@ def validation_times(model: DiffusionModel) -> Sequence[torch.Tensor]:
 
 def check_latents(model: DiffusionModel, dataset: Any) -> None:
     """Raise now, rather than at some step, unless the denoiser can take every latent, as far as the dataset tells."""
-    whole = dataset.dataset if isinstance(dataset, Subset) else dataset
+    whole: Any = dataset.dataset if isinstance(dataset, Subset) else dataset
     if (factor := getattr(whole, "scale_factor", 1.0)) != 1:
         if not math.isclose(factor, model.scale_factor.item(), rel_tol=1e-6):
             raise ValueError(

@@ -124,7 +124,9 @@ class ResumableTrainer(Trainer):
         self._settings: dict[str, Any] = {"lr_decay": 0.0 if lr_decay is None and lr_schedule else lr_decay}
         self._validated_at = self._saved_at = 0
         self._got_sigterm = self._is_stopping = False
-        self._attach(ensure_tuple(train_handlers or ()), evaluator or self.evaluator)
+        # A config may list a handler both under `handlers` and in its `loop`.
+        handlers = {id(handler): handler for handler in ensure_tuple(train_handlers or ())}
+        self._attach(list(handlers.values()), evaluator or self.evaluator)
 
     def run(self) -> Path:  # type: ignore[override]
         """
@@ -292,7 +294,8 @@ class ResumableTrainer(Trainer):
         if saved:
             check_identity(path, saved["identity"], self._identity())
             self.runtime = self.runtime.continuing(saved["settings"]["precision"])
-        self._settle(saved["settings"] if saved else self._defaults)
+        fallback = saved["settings"] if saved else self._defaults
+        self._settings = {name: fallback[name] if value is None else value for name, value in self._settings.items()}
         self.scaler = torch.amp.GradScaler(self.runtime.device.type, enabled=self.runtime.precision == "float16")
         self.state.best_metric = self.evaluator.state.best_metric = saved["best"] if saved else math.inf
         if not saved:
@@ -309,10 +312,6 @@ class ResumableTrainer(Trainer):
         self.state.epoch = saved["step"] // self.state.epoch_length
         if self.runtime.layout.is_main:
             logger.info("Resuming from %s, after step %d. Delete it to start afresh.", path, saved["step"])
-
-    def _settle(self, fallback: Mapping[str, Any]) -> None:
-        """Fill in the settings that weren't given."""
-        self._settings = {name: fallback[name] if value is None else value for name, value in self._settings.items()}
 
     @contextmanager
     def _catching_sigterm(self) -> Iterator[None]:

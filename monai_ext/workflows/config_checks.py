@@ -69,10 +69,8 @@ def check_paths(parser: ConfigParser, command_line: Sequence[str]) -> None:
             continue
         for path in ensure_tuple(value):
             if isinstance(path, str) and "::" in path:
-                meant = path.replace("::", "#")
-                # A name that really has two colons is left alone.
-                if os.path.exists(os.path.expanduser(meant)) or not os.path.exists(os.path.expanduser(path)):
-                    raise _changed_path(key, meant, path)
+                if not _really_has_colons(path):
+                    raise _changed_path(key, path.replace("::", "#"), path)
             elif "#" in typed.get(key, "") and typed[key][0] not in "$@%":
                 raise _changed_path(key, typed[key], path)
         if is_top_level and key.endswith("_dir") and type(value) in (int, float):
@@ -87,6 +85,13 @@ def check_job(config: Mapping[str, Any]) -> None:
             if not name.startswith("_"):
                 key = "datalist" if name == "inputs" else name
                 raise ValueError(f"`job::{name}` conflicts with the key `{key}`. Set that key instead.")
+
+
+def _really_has_colons(path: str) -> bool:
+    """Whether the file or folder with `::` in its name exists, and none with `#` in its place."""
+    start, _, rest = os.path.expanduser(path).rpartition("::")
+    name = f"{start}::{rest.split(os.sep)[0]}"
+    return os.path.exists(name) and not os.path.exists(name.replace("::", "#"))
 
 
 def _changed_path(key: str, meant: str, found: object) -> ValueError:
@@ -111,7 +116,8 @@ def _references(config: Any) -> set[str]:
 
 def _needs(config: Mapping[str, Any], block: str) -> set[str]:
     """The keys that a block refers to, directly or through others."""
-    found, waiting = set(), [block]
+    found: set[str] = set()
+    waiting = [block]
     while waiting:
         new = _references(config.get(waiting.pop())) - found
         found |= new

@@ -104,8 +104,8 @@ def test_a_path_that_monai_would_change_is_refused_with_a_spelling_that_works(ke
 
 def test_an_existing_folder_with_two_colons_is_used(tmp_path):
     scans = write_scan(tmp_path / "a::b/a.nii").parent
-    run("encode", dataset_dir=scans, modality="ct", weights=weights(tmp_path), cache_dir=tmp_path / "cache")
-    assert len(cached(tmp_path)) == 1
+    run("encode", dataset_dir=scans, modality="ct", weights=weights(tmp_path), cache_dir=scans / "cache")
+    assert len(cached(scans)) == 1
 
 
 @pytest.mark.parametrize("typed", [["--cache_dir", "study#2"], ["--cache-dir=study#2"]])

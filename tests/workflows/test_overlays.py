@@ -137,7 +137,7 @@ def test_a_rate_that_a_handler_sets_stays(build, tmp_path):
 def test_events_stats_and_checkpoints_by_epoch(build, tmp_path, caplog):
     saver = {"_target_": "CheckpointSaver", "save_dir": "$@output_dir + '/mine'", "save_interval": 1}
     handlers = [{"_target_": "StatsHandler", "name": None}, {**saver, "save_dict": {"model": "@network"}}]
-    trainer, events = build(handlers=handlers)("trainer"), []
+    trainer, events = build(handlers=handlers, **{"loop::handlers": ["@handlers::0"]})("trainer"), []
     for event in (*IterationEvents, Events.ITERATION_COMPLETED):
         trainer.add_event_handler(event, partial(lambda name: events.append(name), event.name.split("_")[0]))
     with caplog.at_level(logging.INFO, "monai_ext"):
@@ -280,13 +280,13 @@ def test_conflicts_are_refused(keys, message, build):
 )
 def test_conflicts_with_the_diffusion_model_are_refused(keys, message, cache, tmp_path):
     keys = {"cache_dir": cache, "diffusion_weights": FIXTURES / "diffusion_v1", "output_dir": tmp_path, **keys}
-    assert message in refusal(start("train_diffusion+tiny", device="cpu", **keys).parser.get_parsed_content, "trainer")
+    assert message in refusal(start("train_diffusion+tiny", device="cpu", **keys).run)
 
 
-def test_a_dataset_that_scales_its_latents_gives_the_same_losses(cache, tmp_path):
+def test_a_dataset_that_scales_its_latents_gives_the_same_losses_and_resumes(cache, tmp_path):
     own = {"_target_": "monai_ext.data.LatentDataset", "cache_dir": "@cache_dir", "section": "training"}
-    for name, keys in (("packaged", {}), ("own", {"dataset": own})):
-        start("train_diffusion+tiny", cache_dir=cache, output_dir=tmp_path / name, max_steps=1, **keys).run()
+    for name, steps, keys in (("packaged", 2, {}), ("own", 1, {"dataset": own}), ("own", 2, {"dataset": own})):
+        start("train_diffusion+tiny", cache_dir=cache, output_dir=tmp_path / name, max_steps=steps, **keys).run()
     assert curve(tmp_path / "own", "diffusion", "loss") == curve(tmp_path / "packaged", "diffusion", "loss")
 
 
