@@ -22,6 +22,7 @@ SECTIONS = [
     "compilation",
     "cache",
     "diffusion",
+    "patches",
     "large",
 ]
 

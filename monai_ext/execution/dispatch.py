@@ -10,6 +10,7 @@ from functools import cached_property, partial
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.utils.checkpoint import checkpoint
 
 from monai_ext.execution import modes
@@ -27,9 +28,9 @@ from monai_ext.execution.training import run_with_gradients
 from monai_ext.ops.backend import Backend
 from monai_ext.ops.geometry import ConvKind, ceil_div
 from monai_ext.ops.select import choose_backend
-from monai_ext.parallel.agreement import check_values, failing_together
+from monai_ext.parallel.agreement import check_settings, check_values, failing_together
 from monai_ext.parallel.budget import MemoryEstimate, too_small
-from monai_ext.parallel.ranks import Ranks, shard_edges
+from monai_ext.parallel.ranks import Ranks, all_gather, shard_edges
 
 logger = logging.getLogger(__name__)
 
@@ -83,16 +84,14 @@ class Pass:
             return MemoryEstimate(max(plain, plan.peak), 0, minimum)
         return MemoryEstimate(plan.peak, Store(plan.offloaded, self.device, request.axis, None).disk, minimum)
 
-    def check_edits(self) -> list[Block]:
-        """The network's blocks, unless one of them can't run across ranks or within a budget."""
-        blocks = self.network.find_blocks()
-        if edit := modes.unfusable_mode() or next((block.edit for block in blocks if block.edit), None):
-            raise refusal(edit)
-        return blocks
-
-    def check_budget(self) -> None:
-        """Raise what `run` would raise about the budget and the scratch space."""
-        self._plan(self._request(self.check_edits()))
+    def check_budget(self, and_then: Pass) -> None:
+        """Before this pass does any work, refuse a budget or a disk that it or the next pass would refuse."""
+        own, following = (each._request(each._agreed_blocks()) for each in (self, and_then))
+        with failing_together(self._group, self.device):
+            minimum = max(smallest_budget(own), smallest_budget(following))
+            if self.budget is not None and minimum > self.budget:
+                raise too_small(self.budget, self.shape, minimum)
+        and_then._plan(following)
 
     def _run_on_one_device(self, x: Tensor) -> Tensor:
         blocks, compiling = self.network.find_blocks(), torch.compiler.is_compiling()
@@ -120,7 +119,7 @@ class Pass:
 
     def _run_in_pieces(self, x: Tensor) -> Tensor:
         """Across ranks or within a budget. Every shape must then be known, and the whole pass is planned first."""
-        blocks = self.check_edits()
+        blocks = self._agreed_blocks()
         if hook := next((block.hook for block in blocks if block.hook), None):
             message = f"{hook}, but with spatial_group or max_memory that layer is fused away. Hook whole blocks."
             warnings.warn(message, stacklevel=2)
@@ -138,6 +137,17 @@ class Pass:
             x = self._call_fused(run, compute, x)
             progress.report(1)
         return x if self.ranks is None else self.ranks.gather(x, request.graphs[-1].all_edges[-1])
+
+    def _agreed_blocks(self) -> list[Block]:
+        """The blocks, if all can be fused. One that any rank observes counts as observed, so that all plan alike."""
+        blocks = self.network.find_blocks()
+        with failing_together(self._group, self.device):
+            if edit := modes.unfusable_mode() or next((block.edit for block in blocks if block.edit), None):
+                raise refusal(edit)
+        if self._group is None:
+            return blocks
+        observed = all_gather(torch.tensor([int(block.observed) for block in blocks], device=self.device), self._group)
+        return [block._replace(observed=any(ranks)) for block, ranks in zip(blocks, observed.T.tolist(), strict=True)]
 
     def _call_modules(self, block: Block, x: Tensor) -> Tensor:
         x = x.contiguous()  # As MONAI's blocks would get it.
@@ -199,17 +209,26 @@ class Pass:
 
     def _plan(self, request: Request) -> tuple[Plan, Store]:
         plan = plan_pass(request, self.budget)
+        if self._group is not None:
+            sweeps = [(sweep.computed, sweep.sources) for graph in plan.sweeps for sweep in graph] if plan else []
+            digest = hash((*sweeps, plan is not None and plan.offloaded > 0))
+            check_settings(
+                {"the plan, which depends on the back end and its threads": digest}, self._group, self.device
+            )
         if plan is None:
             assert self.budget is not None
             raise too_small(self.budget, self.shape, smallest_budget(request))
         store = Store(plan.offloaded, self.device, request.axis, self.scratch_dir)
         if plan.offloaded:
-            group = None if self.ranks is None else self.ranks.group
-            with failing_together(group, self.device):  # The ranks may share a disk, or may not.
-                store.check_space(1 if group is None else group.size())
+            with failing_together(self._group, self.device):  # The ranks may share a disk, or may not.
+                store.check_space(request.graphs[0].num_ranks)
         if self.print_info:
             logger.info(f"{type(self.network.module).__name__} on {self.shape}, with {self._backend.name}: {plan}")
         return plan, store
+
+    @property
+    def _group(self) -> ProcessGroup | None:
+        return None if self.ranks is None else self.ranks.group
 
     @cached_property
     def _backend(self) -> Backend:

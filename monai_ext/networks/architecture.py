@@ -120,7 +120,6 @@ class BlockSequence(nn.Module):
                 "precision": (x.dtype, modes.precision(weight)),
                 "needing gradients": grads,
                 "the frozen weights": hash(tuple(weight.requires_grad for weight in self.parameters())),
-                "hooks and edits": hash(tuple((b.observed, b.edit is None) for b in find_blocks(self.blocks))),
                 **{
                     name: getattr(settings, name)
                     for name in ("num_splits", "dim_split", "max_memory", "use_checkpoint")

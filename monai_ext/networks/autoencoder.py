@@ -20,7 +20,7 @@ from monai_ext.networks.arguments import checked_architecture
 from monai_ext.networks.blocks import LayerFactory
 from monai_ext.networks.weights.pretrained import PretrainedMixin
 from monai_ext.parallel.agreement import check_settings
-from monai_ext.parallel.budget import MemoryEstimate, too_small
+from monai_ext.parallel.budget import MemoryEstimate
 from monai_ext.parallel.ranks import broadcast_, with_one_gradient
 from monai_ext.utils.arguments import flag
 
@@ -233,9 +233,5 @@ class AutoencoderKlMaisi(PretrainedMixin, AutoencoderKL):
         """Refuse a budget or a disk that the decoder would refuse, before the encoder has done its work."""
         if self.max_memory is not None and not torch.is_grad_enabled() and not torch.compiler.is_compiling():
             shape = self.encoder.check_input(x).shape
-            passes = self.encoder.make_pass(shape), self.decoder.make_pass(self._latent_shape(shape))
-            for each in passes:
-                each.check_edits()
-            if (minimum := max(each.estimate().minimum for each in passes)) > self.max_memory:
-                raise too_small(self.max_memory, shape, minimum)
-            passes[1].check_budget()
+            encode, decode = self.encoder.make_pass(shape), self.decoder.make_pass(self._latent_shape(shape))
+            encode.check_budget(and_then=decode)

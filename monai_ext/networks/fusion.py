@@ -44,7 +44,9 @@ def _describe(name: str, module: Any) -> Block:
     look, cls = Inspection(), class_of(module)
     checkpoints = isinstance(module, (MaisiResBlock, MaisiAttentionBlock))
     found = None
-    if cls is MaisiConvolution:
+    if cls is MaisiGroupNorm:
+        look.edit = f"{name} has had layers added or removed after it"
+    elif cls is MaisiConvolution:
         if look.convolution(name, module, ConvKind.SAME, called=True):
             found = [Step(_stage(module), 0)], partial(_weights, [(module, None)])
     elif look.module(name, module, [MaisiResBlock, MaisiAttentionBlock, MaisiResample], called=True):

@@ -29,7 +29,8 @@ _PATIENCE = timedelta(days=14)
 # gloo's threads free a collective's tensors after it has returned. One that is still waiting for the interpreter's
 # lock when Python shuts down aborts the process. They can't be joined while a model holds their group, so we pause.
 _PARTING_SECONDS = 0.5
-_LEAVING_TIME = timedelta(seconds=3)
+_LEAVING_SECONDS = 3
+_LEAVING_KEY = "monai_ext/leaving"
 
 
 @dataclass(frozen=True)
@@ -138,10 +139,14 @@ def _leave() -> None:
     if not dist.is_initialized() or hasattr(sys, "last_value"):  # Python sets that for an uncaught exception.
         return
     # An exit status can't be seen from here, so a rank that has failed is known by the others not leaving with it.
-    store, size = dist.distributed_c10d._get_default_store(), dist.get_world_size()
-    with suppress(RuntimeError):  # The others are late or gone.
-        store.set(f"monai_ext/left/{dist.get_rank()}", "")
-        store.wait([f"monai_ext/left/{rank}" for rank in range(size)], _LEAVING_TIME)
+    store, deadline = dist.distributed_c10d._get_default_store(), time.monotonic() + _LEAVING_SECONDS
+    with suppress(RuntimeError):  # The store has gone with the rank that held it.
+        store.add(_LEAVING_KEY, 1)
+        while store.add(_LEAVING_KEY, 0) < dist.get_world_size():
+            if time.monotonic() > deadline:
+                store.add(_LEAVING_KEY, -1)  # Those who come later must not count on this rank.
+                return
+            time.sleep(0.02)
         dist.destroy_process_group()
 
 

@@ -23,7 +23,7 @@ def inference():
 
 def request_of(part, shape):
     run = part.make_pass(shape)
-    return run._request(run.check_edits())
+    return run._request(run.network.find_blocks())
 
 
 @pytest.mark.parametrize(

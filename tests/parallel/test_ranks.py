@@ -150,6 +150,17 @@ def test_any_plan_is_exact_across_ranks(worlds, case, seed):
     worlds[3 + seed].run(recomputes, case, seed)
 
 
+def has_a_hook_on_one_rank():
+    network, x = sharded(use_checkpointing=True), volume(1, 1, 16, 8, 8)
+    if dist.get_rank() == 0:
+        network.encoder.blocks[1].register_forward_hook(lambda *_: None)
+    expected = differentiate(exact_twin(network), x)
+    assert_same_pass(differentiate(network, x), expected)
+    network.max_memory = "1GB"
+    with torch.no_grad(), random_plans(0):
+        assert_equal(network.reconstruct(x.to(device())), expected[0][2])
+
+
 def has_thick_shares():
     equals_unsplit(SMALL, (1, 1, 4, 150, 5), {"dim_split": 1})
 
@@ -218,6 +229,7 @@ def can_be_copied_and_saved():
         accumulates,
         autocasts,
         streams,
+        has_a_hook_on_one_rank,
         has_thick_shares,
         has_gradients_that_differ_around_the_latent,
         has_a_hook_that_replaces_an_input,
@@ -276,6 +288,13 @@ def makes_a_mistake(mistake, message):
             case "few splits later":
                 network.num_splits = 2
                 network(x)
+            case "edit":
+                if odd:
+                    network.encoder.blocks[1].norm1 = torch.nn.Identity()
+                network(x)
+            case "plan":
+                with random_plans(dist.get_rank()), torch.no_grad():
+                    network.encode(x)
             case "scratch":
                 x, network.scratch_dir = volume(1, 1, 192, 64, 64).to(x), "absent" if odd else None
                 network.encoder.blocks[1].register_forward_hook(lambda *_: None)
@@ -296,6 +315,8 @@ def makes_a_mistake(mistake, message):
         ("no_grad", "needing gradients"),
         ("few splits", "num_splits is 2, but spatial_group has 3 ranks"),
         ("few splits later", "num_splits is 2, but spatial_group has 3 ranks"),
+        ("edit", "blocks.1.norm1 has been replaced|Rank 1"),
+        ("plan", "differ in the plan"),
         ("scratch", "absent|Rank 1"),
     ],
 )
