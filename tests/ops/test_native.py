@@ -85,7 +85,7 @@ def test_sweep_over_shapes_channels_groups_and_halos(native, seed):
             3,
         ),  # Uneven blocks, and several for each thread.
         (Stage(ConvKind.SAME, 130, 140, 2, 1e-6, silu=True), (3, 4, 5), 8),  # The threads share out the channels.
-        (Stage(ConvKind.DOWN, 130, 140), (4, 5, 6), 8),
+        (Stage(ConvKind.DOWN, 130, 140), (4, 5, 6), 3),
         (Stage(ConvKind.POINT, 40, 8, 4, 1e-6), (17, 21, 23), 2),  # The norm's passes have several parts.
     ],
 )

@@ -45,16 +45,12 @@ struct Matrices {
     float* at(Index matrix, Index column) const { return data + (matrix * width + column) * depth; }
 
     // Multiply `rows` rows of `left` by some whole panels of one matrix, and meanwhile fetch those that come next.
-    void mix(const float* left, Index left_row, Index rows, Index matrix, Range wanted, float* out, Index out_row,
-             bool accumulate) const {
-        for (Index column = wanted.begin; column < wanted.end; column += PANEL) {
+    void mix(Matrix left, Index rows, Index matrix, Range wanted, Matrix out, bool accumulate) const {
+        for (Index column = wanted.begin; column < wanted.end; column += PANEL, out.data += PANEL) {
             Index size = std::min(PANEL, wanted.end - column);
-            const float* next =
-                column + size < wanted.end ? at(matrix, column + size) : at((matrix + 1) % count, wanted.begin);
-            Product<false>{
-                left,       left_row, at(matrix, column), size, out + column - wanted.begin, out_row, rows, depth, size,
-                accumulate, next,     size * depth * 4}
-                .run();
+            bool last = column + size == wanted.end;
+            Upcoming next{last ? at((matrix + 1) % count, wanted.begin) : at(matrix, column + size), size * depth};
+            Product<false>{left, {at(matrix, column), size}, out, rows, depth, size, accumulate, next}.run();
         }
     }
 };
@@ -74,14 +70,15 @@ inline Range padded(Range channels) { return {channels.begin, round_up(channels.
 // The gradients of the weight and the bias. A task takes a slice of the input channels, a slice of the output channels
 // and a fixed share of the box. Each share has its own sums, which are added in a fixed order.
 struct WeightGradient {
-    static constexpr Index SLICE = 128;
-
     const Convolution& convolution;
     Index parts;
     Index inputs = convolution.inputs(), outputs = convolution.outputs(), width = round_up(outputs, LANES);
-    Index input_slices = ceil_div(inputs, SLICE), output_slices = ceil_div(outputs, SLICE);
-    Index shares = std::min(parts, ceil_div(convolution.workers(), input_slices* output_slices));
-    Index workers = std::min(convolution.workers(), shares * input_slices * output_slices);
+    // Narrow slices repeat more of the reading, but each worker then needs a quarter of the memory for its sums.
+    Index slice_channels = convolution.workers() > 4 ? 64 : 128;
+    Index input_slices = ceil_div(inputs, slice_channels), output_slices = ceil_div(outputs, slice_channels);
+    Index slices = output_slices * input_slices;
+    Index shares = std::min(parts, ceil_div(convolution.workers(), slices));
+    Index workers = std::min(convolution.workers(), shares* slices);
     Index share_floats = convolution.all_taps() * inputs * width;
 
     struct Task {
@@ -99,16 +96,14 @@ struct WeightGradient {
         }
     };
 
-    Index scratch_floats(Index per_worker) const {
-        return shares * share_floats + round_up(workers * per_worker, LANES);
-    }
+    Index scratch_floats(Index per_worker) const { return workers * per_worker + shares * share_floats; }
 
     // Run `body(task)` for every task, and add the sums to `weight`, `[outputs, inputs, taps]`, and to `bias`.
     template <class Body>
     void run(float* scratch, Index per_worker, float* weight, double* bias, Body body) const {
         std::vector<double> biases(shares * outputs);
         float* sums = scratch + workers * per_worker;
-        parallel_for(shares * input_slices * output_slices, workers, [&](Index task, Index worker) {
+        parallel_for(shares * slices, workers, [&](Index task, Index worker) {
             Index share = task % shares, slice = task / shares;
             Range in = Range{0, inputs}.part(slice / output_slices, input_slices, LANES);
             Range out = Range{0, outputs}.part(slice % output_slices, output_slices, LANES);

@@ -38,13 +38,13 @@ public:
         parallel_for(box.samples * parts * slices.count, convolution.workers(), [&](Index task, Index worker) {
             Index sample = task / slices.count / parts, part = task / slices.count % parts;
             Range channels = slices.channels(task % slices.count), own = Range{0, chunks}.part(part, parts);
-            float *gathered = scratch + worker * layout.size + gathered_at,
-                  *sums = scratch + worker * layout.size + sums_at;
+            float* gathered = scratch + worker * layout.size + gathered_at;
+            float* sums = scratch + worker * layout.size + sums_at;
             for (Index chunk = own.begin; chunk < own.end; chunk++) {
                 Range voxels = voxels_of(chunk);
                 for (Index matrix = 0; matrix < all.count; matrix++) {
                     gather(sample, voxels, matrix, {0, convolution.inputs()}, gathered);
-                    all.mix(gathered, pitch, voxels.size(), matrix, padded(channels), sums, shape.width, matrix > 0);
+                    all.mix({gathered, pitch}, voxels.size(), matrix, padded(channels), {sums, all.width}, matrix > 0);
                 }
                 box.for_runs(sample, voxels, CHUNK, [&](Voxel first, Index place, Index length) {
                     Run run{sums + place * shape.width, length, shape.width, channels};
@@ -72,19 +72,12 @@ public:
                 });
                 for (Index matrix = 0; matrix < shape.count; matrix++) {
                     gather(part / chunks, voxels, matrix, task.inputs, gathered);
-                    float* sums = task.weight + matrix * shape.depth * shape.width;
-                    for (Index column = 0; column < width; column += PANEL)
-                        Product<true>{gathered,
-                                      pitch,
-                                      grads + column,
-                                      width,
-                                      sums + column,
-                                      shape.width,
-                                      rows,
-                                      voxels.size(),
-                                      std::min(PANEL, width - column),
-                                      part > task.parts.begin}
-                            .run();
+                    for (Index column = 0; column < width; column += PANEL) {
+                        Matrix left{gathered, pitch}, right{grads + column, width};
+                        Matrix sums{task.weight + matrix * shape.depth * shape.width + column, shape.width};
+                        Index size = std::min(PANEL, width - column);
+                        Product<true>{left, right, sums, rows, voxels.size(), size, part > task.parts.begin}.run();
+                    }
                 }
             }
         });

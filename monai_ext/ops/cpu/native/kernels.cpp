@@ -5,6 +5,7 @@
 #include "direct.h"
 #include "upsampling.h"
 #include "winograd.h"
+#include "winograd_gradient.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default"))) Index
 

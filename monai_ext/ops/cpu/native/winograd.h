@@ -7,6 +7,8 @@
 constexpr Index LAYER = POINTS * POINTS, ALL_POINTS = POINTS * LAYER;
 // With fewer tiles in a block, the mixing waits for the weights. With more, the layers drop out of the cache.
 constexpr Index BLOCK_TILES = 40;
+// Weights and their gradients are transformed a strip at a time: a few rows of a panel, with at most this many floats.
+constexpr Index STRIP = 512, STRIP_ROWS = STRIP / PANEL;
 
 // Fill the planes of a block with some channels of what the convolution reads.
 inline void read_planes(const Convolution& convolution, const Block& block, Range channels, Buffers ring,
@@ -39,7 +41,7 @@ public:
     }
 
     static void prepare(const Weight& weight, float* data, Index threads) {
-        constexpr Index STRIP = 512, STRIP_ROWS = STRIP / PANEL, HUGE_PAGE = 1 << 19;
+        constexpr Index HUGE_PAGE = 1 << 19;  // In floats.
         Matrices all = matrices(data, weight.inputs, weight.outputs);
         // Every strip reaches into every page. Threads that touched a new page at once would all wait for it.
         parallel_for(ALL_POINTS * all.depth * all.width / HUGE_PAGE, threads,
@@ -84,8 +86,8 @@ public:
             for (Index x = 0; x < POINTS; x++) {
                 block.to_layer<FromInputs>(planes[x], pitch, layer.from(1));
                 for (Index point = 0; point < LAYER; point++)
-                    all.mix(layer[point + 1], pitch, block.tiles(), x * LAYER + point, padded(channels), layer[point],
-                            width, false);
+                    all.mix({layer[point + 1], pitch}, block.tiles(), x * LAYER + point, padded(channels),
+                            {layer[point], width}, false);
                 block.from_layer(layer, width, planes[x]);
             }
             block.from_planes(planes, width, ring, box, [&](Voxel first, float* values, Index length) {
@@ -100,8 +102,8 @@ public:
 private:
     const Convolution& convolution;
     const Volume& box;
-    Index pitch = round_up(convolution.inputs(), LANES),
-          widest = std::max(pitch, round_up(convolution.outputs(), LANES));
+    Index pitch = round_up(convolution.inputs(), LANES);
+    Index widest = std::max(pitch, round_up(convolution.outputs(), LANES));
     Blocks blocks{box, BLOCK_TILES, convolution.workers()};
     Slices slices{convolution, box.samples * blocks.per_sample()};
     Index tasks = box.samples * blocks.per_sample() * slices.count, workers = std::min(tasks, convolution.workers());
@@ -110,114 +112,4 @@ private:
     Room ring_room{layout, POINTS, largest.row(FromInputs::SIZE) * widest};
     Room plane_room{layout, POINTS, std::max(largest.plane(FromInputs::SIZE) * pitch, largest.plane(TILE) * widest)};
     Room layer_room{layout, LAYER + 1, largest.tiles() * widest};
-};
-
-// At each point, the weight's gradient is the product of the inputs and the result's gradient, summed over the tiles.
-class WinogradGradient {
-public:
-    explicit WinogradGradient(const Convolution& convolution)
-        : convolution(convolution), box(convolution.target.volume) {}
-
-    Index scratch_floats() const { return gradient.scratch_floats(layout.size); }
-
-    void backward(float* scratch, float* weight, double* bias) const {
-        gradient.run(scratch, layout.size, weight, bias, [&](const WeightGradient::Task& task) {
-            for (Index part = task.parts.begin; part < task.parts.end; part++)
-                add_block(task, blocks[part], part > task.parts.begin);
-            to_taps(task);
-        });
-    }
-
-private:
-    void add_block(const WeightGradient::Task& task, const Block& block, bool accumulate) const {
-        Buffers ring = ring_room.in(task.scratch), sums = sum_room.in(task.scratch);
-        Buffers input_planes = input_plane_room.in(task.scratch), inputs = input_room.in(task.scratch);
-        Buffers grad_planes = grad_plane_room.in(task.scratch), grads = grad_room.in(task.scratch);
-        Index rows = task.inputs.size(), pitch = padded(task.inputs).size(), width = padded(task.outputs).size();
-        read_planes(convolution, block, task.inputs, ring, input_planes);
-        if (width > task.outputs.size()) std::fill(ring[0], ring[POINTS], 0.0f);
-        auto read = [&](Voxel first, float* values, Index length) {
-            Run run{values, length, width, task.outputs};
-            Source{box}.read(first, run);
-            task.add_to_bias(run);
-        };
-        block.to_planes<FromGradients>(read, width, ring, grad_planes);
-        for (Index x = 0; x < POINTS; x++) {
-            block.to_layer<FromInputs>(input_planes[x], pitch, inputs);
-            block.to_layer<FromGradients>(grad_planes[x], width, grads);
-            for (Index point = 0; point < LAYER; point++)
-                for (Index column = 0; column < width; column += PANEL) {
-                    Index size = std::min(PANEL, width - column);
-                    float* panel = sums[x * LAYER + point] + column * rows;
-                    Product<true>{inputs[point],
-                                  pitch,
-                                  grads[point] + column,
-                                  width,
-                                  panel,
-                                  size,
-                                  rows,
-                                  block.tiles(),
-                                  size,
-                                  accumulate,
-                                  panel + rows * size,
-                                  rows * size * 4}
-                        .run();
-                }
-        }
-    }
-
-    // Gᵀ on all three axes, for a strip of a few rows of a panel at a time.
-    void to_taps(const WeightGradient::Task& task) const {
-        constexpr Index STRIP = 512, STRIP_ROWS = STRIP / PANEL;
-        Buffers sums = sum_room.in(task.scratch);
-        Index rows = task.inputs.size(), width = padded(task.outputs).size();
-        for (Index column = 0; column < width; column += PANEL)
-            for (Index row = 0; row < rows; row += STRIP_ROWS) {
-                Index size = std::min(PANEL, width - column), count = std::min(STRIP_ROWS, rows - row);
-                alignas(CACHE_LINE) float taps[27][STRIP] = {};
-                for (Index x = 0; x < POINTS; x++) {
-                    alignas(CACHE_LINE) float along_y[9][STRIP];
-                    for (Index i = 0; i < count * size; i += LANES) {
-                        Vector totals[3][3] = {};
-                        const float* from = sums[x * LAYER] + column * rows + row * size + i;
-                        UNROLL for (Index y = 0; y < POINTS; y++) {
-                            Vector along_z[3] = {};
-                            UNROLL for (Index z = 0; z < POINTS; z++, from += sums.spacing) {
-                                prefetch(from, 4 * CACHE_LINE);
-                                UNROLL for (Index k = 0; k < 3; k++)
-                                    along_z[k] += FILTER[z][k] * load(from);
-                            }
-                            UNROLL for (Index j = 0; j < 3; j++) {
-                                UNROLL for (Index k = 0; k < 3; k++)
-                                    totals[j][k] += FILTER[y][j] * along_z[k];
-                            }
-                        }
-                        for (Index tap = 0; tap < 9; tap++) store(along_y[tap] + i, totals[tap / 3][tap % 3]);
-                    }
-                    for (Index tap = 0; tap < 27; tap++)
-                        for (Index i = 0; i < count * size; i += LANES)
-                            store(taps[tap] + i, load(taps[tap] + i) + FILTER[x][tap / 9] * load(along_y[tap % 9] + i));
-                }
-                for (Index tap = 0; tap < 27; tap++)
-                    for (Index i = 0; i < count; i++)
-                        std::copy_n(taps[tap] + i * size, size,
-                                    task.weight + (tap * gradient.inputs + row + i) * gradient.width + column);
-            }
-    }
-
-    static Index slice(Index channels) { return std::min(WeightGradient::SLICE, round_up(channels, LANES)); }
-
-    const Convolution& convolution;
-    const Volume& box;
-    Index most_inputs = slice(convolution.inputs()), most_outputs = slice(convolution.outputs());
-    Blocks blocks{box, BLOCK_TILES, WeightGradient{convolution, convolution.threads}.shares};
-    WeightGradient gradient{convolution, box.samples * blocks.per_sample()};
-    Block largest = blocks.largest();
-    Layout layout;
-    Room ring_room{layout, POINTS, largest.row(FromInputs::SIZE) * std::max(most_inputs, most_outputs)};
-    Room input_plane_room{layout, POINTS, largest.plane(FromInputs::SIZE) * most_inputs};
-    Room grad_plane_room{layout, POINTS, largest.plane(TILE) * most_outputs};
-    Room input_room{layout, LAYER, largest.tiles() * most_inputs},
-        grad_room{layout, LAYER, largest.tiles() * most_outputs};
-    Room sum_room{layout, ALL_POINTS, most_inputs * most_outputs};
 };
