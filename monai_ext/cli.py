@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +19,10 @@ _DEVICE_HELP = "such as cpu or cuda:1 (default: a GPU if there is one)"
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Returns the exit status: 0 all done, 1 something failed, 2 nothing was done."""
     options = vars(build_parser().parse_args(argv))
+    # PyTorch's OpenMP threads spin long after each operator, which makes small ones crawl beside another busy program.
+    # OpenMP reads this setting once, as PyTorch is imported.
+    if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
     from monai_ext.workflows.commands import run_command
 

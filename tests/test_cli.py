@@ -202,3 +202,18 @@ def test_under_torchrun(ranks, splits, tmp_path):
     result = torchrun(f"monai.bundle run --config_file b/configs/decode.yaml {keys}")
     assert (result.returncode, result.stdout.count("3 written"), result.stdout.count("Layout")) == (0, 1, 1)
     assert_reconstructions(tmp_path / "decoded", tmp_path / "expected")
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"), [({}, "1000"), ({"GOMP_SPINCOUNT": "5"}, "5"), ({"OMP_WAIT_POLICY": "active"}, "None")]
+)
+def test_openmp_spins_briefly_unless_the_user_has_chosen(setting, expected):
+    script = """
+import os, sys, types, monai_ext.cli
+report = lambda *_: print(os.environ.get("GOMP_SPINCOUNT"), "torch" in sys.modules)
+sys.modules["monai_ext.workflows.commands"] = types.SimpleNamespace(run_command=report)
+monai_ext.cli.main(["doctor"])
+"""
+    others = {name: value for name, value in os.environ.items() if name not in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=others | setting, text=True)
+    assert printed.split() == [expected, "False"]
