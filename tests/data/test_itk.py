@@ -150,3 +150,34 @@ def test_names_that_are_not_utf8(suffix, tmp_path):
     path.rename(path.with_name(name + suffix))
     path.parent.rename(tmp_path / name)
     np.testing.assert_array_equal(read(tmp_path)[0], ARRAY)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i4", "u4", "i8", "f4", "f8"])
+@pytest.mark.parametrize(("suffix", "compressed"), [(".mha", True), (".mhd", False), (".nrrd", False), (".nhdr", True)])
+def test_usual_files_are_read_in_slabs_and_never_held_whole(suffix, compressed, dtype, tmp_path, monkeypatch):
+    array = np.stack([ARRAY % 100, ARRAY % 77], axis=-1).astype(dtype)
+    sitk.WriteImage(sitk.GetImageFromArray(array.T, isVector=False), str(tmp_path / f"a{suffix}"), compressed)
+    monkeypatch.setattr("monai_ext.data.io.volume._SLAB_VOXELS", 2 * 20 * 17)
+    monkeypatch.setattr(itk, "_CHUNK", 1000)
+    monkeypatch.delattr(itk, "read_with_itk")
+    np.testing.assert_array_equal(open_volume(tmp_path / f"a{suffix}", channels=2).read(), array)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "little", "big"),
+    [
+        (".nrrd", b"endian: little", b"endian: big"),
+        (".mha", b"BinaryDataByteOrderMSB = False", b"BinaryDataByteOrderMSB = True"),
+        (".mha", b"BinaryDataByteOrderMSB = False", b"ElementByteOrderMSB = True"),
+    ],
+)
+def test_big_endian_voxels(suffix, little, big, tmp_path):
+    path = convert(tmp_path / f"a{suffix}")
+    path.write_bytes(path.read_bytes()[: -ARRAY.nbytes].replace(little, big) + ARRAY.astype(">i2").tobytes("F"))
+    np.testing.assert_array_equal(read(path)[0], ARRAY)
+
+
+def test_complex_voxels_are_refused(tmp_path):
+    sitk.WriteImage(sitk.GetImageFromArray(ARRAY.astype(np.complex64)), str(tmp_path / "a.nrrd"))
+    with pytest.raises(ScanError, match="complex voxels"):
+        read(tmp_path)

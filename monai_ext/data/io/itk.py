@@ -18,7 +18,7 @@ from monai.utils import optional_import
 
 from monai_ext.data.errors import MissingLibraryError, ScanError, too_few_voxels
 from monai_ext.data.io.files import parts_of, split_suffix
-from monai_ext.data.io.volume import LPS_TO_RAS, Volume, slabs_of
+from monai_ext.data.io.volume import LPS_TO_RAS, Volume, slab_ranges, slabs_of
 
 __all__ = ["open_itk", "read_with_itk", "require_simpleitk"]
 
@@ -31,6 +31,7 @@ _MILLIMETRES = {
     **dict.fromkeys(["um", "µm", "μm", "micron", "micrometer", "micrometre"], 1e-3),
     **dict.fromkeys(["nm", "nanometer", "nanometre"], 1e-6),
 }
+_GZIP = ("gz", "gzip")
 _CHUNK = 1 << 20
 
 
@@ -39,6 +40,9 @@ def open_itk(path: Path) -> Volume:
     image_io = "NrrdImageIO" if split_suffix(path.name)[1] in _NRRD_SUFFIXES else "MetaImageIO"
     with _reader(path, image_io) as reader:
         reader.ReadImageInformation()
+    sitk = require_simpleitk(path)
+    if reader.GetPixelID() in (sitk.sitkComplexFloat32, sitk.sitkComplexFloat64):
+        raise ScanError(f"{path} has complex voxels, but real ones are needed. Save their magnitude first.")
     if (count := reader.GetNumberOfComponents()) > 1:
         raise ScanError(
             f"{path} is a vector or RGB image with {count} values per voxel, but one is needed. Save the one you mean."
@@ -46,11 +50,13 @@ def open_itk(path: Path) -> Volume:
     shape = (*reader.GetSize(), 1)[: max(reader.GetDimension(), 3)]
     if shape[3:] == (1,):
         shape = shape[:3]
-    sitk = require_simpleitk(path)
-    itemsize = sitk.GetArrayViewFromImage(sitk.Image([1, 1], reader.GetPixelID())).itemsize
+    dtype = sitk.GetArrayFromImage(sitk.Image([1, 1], reader.GetPixelID())).dtype
     fields, header_size = _read_fields(path)
 
     def slabs() -> Iterator[np.ndarray]:
+        if _is_plain(fields):
+            yield from _read_slabs(path, _chunks(path, fields, header_size), shape, dtype)
+            return
         with read_with_itk(path, image_io) as array:
             yield from (slab.copy("K") for slab in slabs_of(array.T.reshape(shape)))
 
@@ -59,7 +65,7 @@ def open_itk(path: Path) -> Volume:
         warnings.append("has no orientation. It is taken to be LPS, so left and right may be swapped.")
     # ITK ignores units. "space units" are those of the coordinates, and the older "units" those of each axis' spacing.
     affine[:3] *= _unit_lengths(fields.get("spaceunits") or fields.get("units", ""), warnings)[:, None]
-    check = partial(_check_data, path, fields, header_size, shape, itemsize)
+    check = partial(_check_data, path, fields, header_size, shape, dtype.itemsize)
     return Volume(shape, affine, slabs, check, warnings=tuple(warnings))
 
 
@@ -128,34 +134,75 @@ def _unit_lengths(text: str, warnings: list[str]) -> np.ndarray:
     return np.array([_MILLIMETRES.get(name, 1.0) for name in [*names, "", "", ""][:3]])
 
 
+def _is_plain(fields: dict[str, str]) -> bool:
+    """Whether the data is nothing but little-endian voxels, compressed or not, as nearly all programs write it."""
+    big_endian = _is_true(fields, "binarydatabyteordermsb") or _is_true(fields, "elementbyteordermsb")
+    return not (
+        _is_text(fields)
+        or fields.get("encoding", "raw").lower() not in ("raw", *_GZIP)
+        or big_endian
+        or fields.get("endian", "little").lower() != "little"
+        or fields.keys() & {"lineskip", "byteskip", "headersize"}
+    )
+
+
+def _is_true(fields: dict[str, str], name: str, default: str = "false") -> bool:
+    return fields.get(name, default).lower().startswith(("t", "1"))
+
+
+def _is_text(fields: dict[str, str]) -> bool:
+    return fields.get("encoding", "").lower() in ("txt", "text", "ascii") or not _is_true(fields, "binarydata", "true")
+
+
+def _read_slabs(path: Path, chunks: Iterator[bytes], shape: tuple[int, ...], dtype: np.dtype) -> Iterator[np.ndarray]:
+    """Yield plain voxels slab by slab. ITK would hold all of them at once, beside the image that is made of them."""
+    data = bytearray()
+    for slices in slab_ranges(shape) * math.prod(shape[3:]):
+        size = (*shape[:2], slices.stop - slices.start)
+        length = math.prod(size) * dtype.itemsize
+        while len(data) < length:
+            if (chunk := next(chunks, None)) is None:
+                raise too_few_voxels(path, shape)
+            data += chunk
+        yield np.frombuffer(data[:length], dtype.newbyteorder("<")).reshape(size, order="F")
+        del data[:length]
+
+
 def _check_data(path: Path, fields: dict[str, str], header_size: int, shape: tuple[int, ...], itemsize: int) -> None:
     """ITK allocates whatever the header claims, and passes a damaged compressed stream as sound."""
-    source, encoding = parts_of(path)[-1], fields.get("encoding", "raw").lower()
-    with source.open("rb") as file:
-        file.seek(header_size if source == path else 0)
-        if encoding in ("gz", "gzip"):
-            for _ in range(int(fields.get("lineskip", 0))):
-                file.readline()
-            with gzip.open(file) as stream:
-                size = sum(map(len, iter(partial(stream.read, _CHUNK), b"")))
-        elif fields.get("compresseddata", "").lower().startswith(("t", "1")):
-            if (offset := int(fields.get("headersize", 0))) > 0:
-                file.seek(offset)
-            size = _inflated_size(file)
-        else:
-            size = source.stat().st_size - file.tell()
-    is_text = encoding in ("txt", "text", "ascii") or fields.get("binarydata", "").lower().startswith(("f", "0"))
-    if size < math.prod(shape) * (1 if is_text else itemsize):
+    if fields.get("encoding", "").lower() in _GZIP or _is_true(fields, "compresseddata"):
+        size = sum(map(len, _chunks(path, fields, header_size)))
+    else:
+        source = parts_of(path)[-1]
+        size = source.stat().st_size - (header_size if source == path else 0)
+    if size < math.prod(shape) * (1 if _is_text(fields) else itemsize):
         raise too_few_voxels(path, shape)
 
 
-def _inflated_size(file: BinaryIO) -> int:
-    """The length of the data in a zlib or gzip stream. Raises unless the stream ends with the right checksum."""
-    stream, size = zlib.decompressobj(zlib.MAX_WBITS | 32), 0
+def _chunks(path: Path, fields: dict[str, str], header_size: int) -> Iterator[bytes]:
+    """Yield the data in pieces, decompressed. A compressed stream raises unless it ends with the right checksum."""
+    source = parts_of(path)[-1]
+    with source.open("rb") as file:
+        file.seek(header_size if source == path else 0)
+        if fields.get("encoding", "").lower() in _GZIP:
+            for _ in range(int(fields.get("lineskip", 0))):
+                file.readline()
+            with gzip.open(file) as stream:
+                yield from iter(partial(stream.read, _CHUNK), b"")
+        elif _is_true(fields, "compresseddata"):
+            if (offset := int(fields.get("headersize", 0))) > 0:
+                file.seek(offset)
+            yield from _inflate(file)
+        else:
+            yield from iter(partial(file.read, _CHUNK), b"")
+
+
+def _inflate(file: BinaryIO) -> Iterator[bytes]:
+    """Yield the data of a zlib or gzip stream in pieces."""
+    stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
     while not stream.eof:
         data = stream.unconsumed_tail or file.read(_CHUNK)
-        length = len(stream.decompress(data, _CHUNK))
-        if not (data or length or stream.eof):
+        chunk = stream.decompress(data, _CHUNK)
+        if not (data or chunk or stream.eof):
             raise EOFError
-        size += length
-    return size
+        yield chunk
