@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterable
-from functools import cache as memoise
+from functools import lru_cache
 from pathlib import Path
 
 from tqdm.auto import tqdm
@@ -14,7 +14,7 @@ from monai_ext.data.cache.datalists import Datalists, Listing, listings_of
 from monai_ext.data.cache.entry import Entry
 from monai_ext.data.cache.store import WritableCache
 from monai_ext.data.errors import CacheError, DamageError, ScanError
-from monai_ext.data.io.files import Content, split_suffix
+from monai_ext.data.io.files import Content, real_place, split_suffix
 from monai_ext.data.misread import was_misread
 from monai_ext.data.scan import Scan
 from monai_ext.utils.arguments import flag
@@ -65,6 +65,7 @@ def prune_cache(cache_dir: str | os.PathLike, *, dry_run: bool = False, force: b
                 reasons[file] = f"{entry.scan.path} {reason}"
         except (OSError, ScanError) as error:
             logger.warning("Keeping %s, because its source can't be checked: %s", file.name, error)
+    reasons |= _duplicates({file: entry for file, entry in entries.items() if file not in reasons})
 
     with work_under_way():
         for file, reason in reasons.items():
@@ -77,7 +78,7 @@ def prune_cache(cache_dir: str | os.PathLike, *, dry_run: bool = False, force: b
 
 def _without_unreachable(entries: dict[Path, Entry]) -> dict[Path, Entry]:
     """Leave out the entries of scans whose own folder is empty or missing, and say so."""
-    is_empty = memoise(is_empty_or_missing)
+    is_empty = lru_cache(maxsize=None)(is_empty_or_missing)
     kept = {file: folder for file, entry in entries.items() for folder in _folders(entry.scan) if is_empty(folder)}
     if kept:
         logger.warning(
@@ -93,6 +94,18 @@ def _folders(scan: Scan) -> list[Path]:
     """The folders that hold a scan's files, after following links. A DICOM series is a folder itself."""
     targets = ((Path(os.path.realpath(path)), split_suffix(path.name)[1]) for path in scan.paths)
     return [target.parent if suffix else target for target, suffix in targets]
+
+
+def _duplicates(entries: dict[Path, Entry]) -> dict[Path, str]:
+    """Release 0.1.0 cached a scan again for each link to its folder. The entry with a datalist's fields stays."""
+    places = {file: real_place(entry.scan.path) for file, entry in entries.items()}
+    kept: dict[tuple[str, str], Path] = {}
+    reasons = {}
+    for file in sorted(entries, key=lambda f: (not entries[f].scan.datalist, places[f] != str(entries[f].scan.path))):
+        path = entries[file].scan.path
+        if (first := kept.setdefault((places[file], entries[file].flip), path)) != path:
+            reasons[file] = f"{path} is also cached as {first}"
+    return reasons
 
 
 def _why_invalid(entry: Entry, datalists: Datalists, known: Iterable[Listing], force: bool) -> str | None:

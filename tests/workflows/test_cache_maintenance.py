@@ -133,3 +133,29 @@ def test_a_dicom_folder_that_looks_unmounted_keeps_its_entry(tmp_path):
         encode(write_json(tmp_path / "list.json", ["series"]), tmp_path)
     assert not prune_cache(tmp_path / "cache")
     assert len(cache) == 3
+
+
+def test_a_scan_that_is_later_listed_through_a_link_keeps_its_one_entry(tmp_path):
+    write_scan(tmp_path / "v2/a.nii")
+    (tmp_path / "latest").symlink_to("v2")
+    datalist = write_json(tmp_path / "list.json", [{"image": "latest/a.nii", "age": 61}])
+    encode(tmp_path / "v2", tmp_path)
+    for inputs in (datalist, tmp_path / "v2"):
+        assert encode(inputs, tmp_path) == ["updated"]
+        assert not prune_cache(tmp_path / "cache")
+        assert [item["age"] for item in cached(tmp_path)] == [61]
+
+
+@pytest.mark.parametrize("kept", ["v2", "latest"])
+def test_pruning_removes_the_second_entry_of_a_linked_scan(kept, tmp_path):
+    for folder in ("v2", "latest"):
+        write_scan(tmp_path / folder / "a.nii")
+    encode([tmp_path / "v2", tmp_path / "latest"], tmp_path, flips=["x"])
+    if kept == "latest":
+        encode(write_json(tmp_path / "list.json", ["latest/a.nii"]), tmp_path)
+    assert not prune_cache(tmp_path / "cache")
+
+    (tmp_path / "latest").rename(tmp_path / "copy")
+    (tmp_path / "latest").symlink_to("v2")
+    assert len(prune_cache(tmp_path / "cache")) == 2
+    assert [item["id"] for item in cached(tmp_path)] == [f"{kept}/a.nii", f"{kept}/a.nii:flip-x"]

@@ -104,3 +104,14 @@ def test_scans_with_other_numbers_of_contrasts_are_batched_apart_or_refused(tmp_
         encode(tmp_path / "mr.nii", tmp_path / "two")
     with pytest.raises(FailedInputsError, match="1 of 2"):
         encode(inputs, tmp_path / "two")
+
+
+@pytest.mark.parametrize("modality", ["mr", "ct,t2,t1"])
+def test_a_wrong_number_of_modalities_costs_no_latent(modality, tmp_path):
+    inputs = datalist(tmp_path, "4D")
+    encode(inputs, tmp_path, modality=None, flips=["x"])
+    before = cached(tmp_path)
+    with pytest.raises(FailedInputsError):
+        encode(inputs, tmp_path, modality=modality)
+    assert_equal_images(cached(tmp_path), before)
+    assert encode(inputs, tmp_path, modality=None) == ["unchanged"]

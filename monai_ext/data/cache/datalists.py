@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from monai_ext.data.cache.nvidia import embedding_path
 from monai_ext.data.io.discovery import find_scans
+from monai_ext.data.io.files import real_place
 from monai_ext.data.scan import Scan
 from monai_ext.utils.files import is_empty_or_missing
 
@@ -28,7 +29,7 @@ class Datalists:
     """Answers from the datalists as they are now. Each is read once, when it is first asked about."""
 
     def __init__(self) -> None:
-        self._real_folder = cache(os.path.realpath)
+        self._place = partial(real_place, real_folder=cache(os.path.realpath))
         self._read = cache(self._places_in)
 
     def lists(self, listing: Listing, scan: Scan) -> bool | None:
@@ -50,9 +51,6 @@ class Datalists:
         if any(os.path.lexists(file) or (not force and is_empty_or_missing(file.parent)) for file in unreadable):
             return False
         return not any(self.lists(listing, scan) for listing in others)
-
-    def _place(self, path: Path) -> str:
-        return os.path.join(self._real_folder(path.parent), path.name)
 
     def _places_in(self, datalist: Path, dataset_dir: Path) -> set[str] | None:
         try:

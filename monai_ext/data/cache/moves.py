@@ -12,7 +12,7 @@ from pathlib import Path
 from monai_ext.data.cache.entry import Entry
 from monai_ext.data.cache.store import WritableCache
 from monai_ext.data.errors import DamageError
-from monai_ext.data.io.files import Content, stat_of
+from monai_ext.data.io.files import Content, real_place, stat_of
 from monai_ext.data.scan import Scan
 
 __all__ = ["follow_moves"]
@@ -30,14 +30,23 @@ def follow_moves(cache: WritableCache, scans: Sequence[Scan]) -> list[Entry]:
     # After a kill the next run must come to the same conclusions. So the unchanged scans, which are the evidence for
     # the changed ones, move last, and so does each scan's unflipped view, which says that the scan is known.
     new = {scan.path: scan for place, scan in places.items() if "" not in views.get(place, ())}
+    linked = _by_link(new, unlisted)
+    for path, place in linked.items():
+        del new[path], unlisted[place]
     unchanged = _without_lookalikes(_by_content(new, unlisted), unlisted)
     changed = _by_folder([path for path in new if path not in unchanged], unlisted, unchanged)
-    for path, place in (changed | unchanged).items():
-        del unlisted[place]
+    for path, place in (linked | changed | unchanged).items():
+        unlisted.pop(place, None)
         for flip, file in sorted(views[place].items(), reverse=True):
             with suppress(FileNotFoundError):  # Another writer was faster.
                 os.replace(file, cache.file_of(path, flip))
     return list(unlisted.values())
+
+
+def _by_link(new: Mapping[Path, Scan], unlisted: Mapping[Path, Entry]) -> dict[Path, Path]:
+    """Match the scans that are now reached through a link to their folder, or no longer through one."""
+    known = {real_place(entry.scan.path): place for place, entry in unlisted.items()} if new else {}
+    return {path: place for path in new if known and (place := known.pop(real_place(path), None))}
 
 
 def _by_content(new: Mapping[Path, Scan], unlisted: Mapping[Path, Entry]) -> dict[Path, Path]:

@@ -55,7 +55,7 @@ class EntryUpdate:
                 self._mark_stale(flip, "its content changed" if same_number else "its contrasts changed")
 
     def compare(self, scan: Scan, datalists: Datalists) -> None:
-        """Hold the remaining entries against the scan's description. Valid ones get its new path and fields at once."""
+        """Compare the remaining entries with the scan's listing. Valid ones get its new path and fields at once."""
         scan = replace(scan, modality=scan.checked_modality())
         self.scan = _merged(scan, self._before.scan, datalists) if self._before else scan
         geometries = [entry.geometry for entry in self._valid.values()]
@@ -63,6 +63,10 @@ class EntryUpdate:
         for flip, entry in list(self._valid.items()):
             if misread:
                 self._mark_stale(flip, "an earlier release misread it")
+            elif len(entry.scan.checked_modalities()) != len(scan.checked_modalities()):
+                # The same bytes hold as many contrasts as before. Reading will refuse the scan, and the entry is right.
+                del self._valid[flip]
+                self.missing[flip] = "it is listed with another number of modalities"
             elif [*map(is_ct, entry.scan.checked_modalities())] != [*map(is_ct, scan.checked_modalities())]:
                 self._mark_stale(flip, f"its modality changed from {entry.scan.modality} to {scan.modality}")
             elif (entry.scan, entry.content) != (self.scan, self.content):
@@ -155,7 +159,7 @@ def _merged(scan: Scan, before: Scan, datalists: Datalists) -> Scan:
     """
     if stayed := before.path == scan.path:
         scan = replace(scan, root=common_root([scan, before]))
-    # A datalist that can't be read gets the benefit of the doubt, unless it was left behind by a move.
+    # A datalist that can't be read is assumed to list the scan still, unless the scan has moved away from it.
     keeping = (True, None) if stayed else (True,)
     now = listings_of(scan)
     earlier = [each for each in listings_of(before) if each not in now and datalists.lists(each, scan) in keeping]

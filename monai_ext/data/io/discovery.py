@@ -10,7 +10,7 @@ from pathlib import Path
 
 from monai_ext.data.io.datalist import DATALIST_SUFFIXES, read_datalist
 from monai_ext.data.io.dicom_files import may_be_slice
-from monai_ext.data.io.files import is_dicom, main_path, split_suffix
+from monai_ext.data.io.files import is_dicom, main_path, real_place, split_suffix
 from monai_ext.data.modality import join_modalities, parse_modalities
 from monai_ext.data.scan import Scan, common_root
 
@@ -50,7 +50,7 @@ def _expand(path: Path, modality: str | None, dataset_dir: Path | None) -> list[
     if path.is_dir():
         folder = path.resolve()
         return [Scan(file, folder) for file in _walk(folder, frozenset())]
-    # A link keeps its own name: what it points to may be a nameless blob.
+    # A link keeps its own name: what it points to may be named after its hash.
     path = path.parent.resolve() / path.name
     is_datalist = path.suffix.lower() in DATALIST_SUFFIXES
     if not path.exists() and (is_datalist or not split_suffix(path.name)[1]):
@@ -79,12 +79,8 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
 def _each_once(found: list[Scan]) -> list[Scan]:
     """Merge the scans that were found more than once, by the same path or through links."""
     real_folder = cache(os.path.realpath)
-    places = [
-        os.path.realpath(path) if path.is_dir() else os.path.join(real_folder(path.parent), path.name)
-        for path in (scan.path for scan in found)
-    ]
-    # A link to a file counts as a scan of its own unless that file was found too, since tools such as git-annex keep
-    # different scans with equal content as links to one blob.
+    places = [real_place(scan.path, real_folder) for scan in found]
+    # A link to a file counts as a scan of its own, unless that file was found too.
     known = set(places)
     places = [target if os.path.islink(p) and (target := os.path.realpath(p)) in known else p for p in places]
     scans: dict[str, Scan] = {}

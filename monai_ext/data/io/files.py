@@ -5,11 +5,11 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-__all__ = ["Content", "is_dicom", "main_path", "parts_of", "split_suffix", "stat_of"]
+__all__ = ["Content", "is_dicom", "main_path", "parts_of", "real_place", "split_suffix", "stat_of"]
 
 NIFTI_SUFFIXES = (".nii", ".nii.gz", ".hdr", ".hdr.gz")
 ITK_SUFFIXES = (".mha", ".mhd", ".nrrd", ".nhdr")
@@ -55,6 +55,16 @@ def main_path(path: Path) -> Path:
         return path.parent
     is_voxels = split_suffix(path.name)[1] in VOXEL_SUFFIXES and not path.is_dir()
     return sibling(path, _HEADER_SUFFIXES) if is_voxels else path
+
+
+def real_place(path: Path, real_folder: Callable[[Path], str] = os.path.realpath) -> str:
+    """
+    A scan's path without links to folders, which is the same by whichever of them the scan is reached.
+
+    A link to a file isn't followed, since tools such as git-annex keep different scans with equal content as links to
+    one file. For many scans, give a `real_folder` that remembers its results.
+    """
+    return real_folder(path) if os.path.isdir(path) else os.path.join(real_folder(path.parent), path.name)
 
 
 def sibling(path: Path, suffixes: tuple[str, ...]) -> Path:
