@@ -42,9 +42,13 @@ def build_parser() -> argparse.ArgumentParser:
     demo = _command(commands, "demo", "train tiny models on a scan and draw the results; needs no download or GPU")
     demo.add_argument("inputs", nargs="*", default=[], metavar="INPUT", help="your own scans (default: nibabel's)")
     demo.add_argument(
-        "--output", dest="output_dir", default="monai_ext_demo", metavar="DIR", help="default: %(default)s"
+        "--output",
+        dest="output_dir",
+        default="monai_ext_demo",
+        metavar="DIR",
+        help="where the files go (default: %(default)s)",
     )
-    demo.add_argument("--modality", default=None, metavar="M", help="of your own scans: ct, mr, mri_t1, ...")
+    demo.add_argument("--modality", default=None, metavar="M", help="the modality of your own scans, such as ct or mr")
 
     doctor = _command(commands, "doctor", "check the results, speed and memory on this machine beside MONAI's")
     doctor.add_argument("--device", metavar="D", help=_DEVICE_HELP)
@@ -90,7 +94,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_cache_commands(commands.add_parser("cache", help=summary, description=summary))
 
     bundle = _command(commands, "bundle", "copy the packaged MONAI bundle into a folder")
-    bundle.add_argument("folder", metavar="DIR")
+    bundle.add_argument("folder", metavar="DIR", help="where the bundle goes")
     return parser
 
 
@@ -111,7 +115,7 @@ def _add_sample(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what to draw (default: what the model was made for)").add_argument
     add("--size", type=int, nargs="+", action=_OneOrList, metavar="N", help="in voxels: one number or three")
     add("--spacing", type=float, nargs="+", action=_OneOrList, metavar="MM", help="the voxel size: one number or three")
-    add("--modality", metavar="M", help="ct, mri_t1, ...")
+    add("--modality", metavar="M", help="the modality, such as ct or mri_t1")
     for end in ("top", "bottom"):
         add(
             f"--{end}-region-index",
@@ -130,7 +134,13 @@ def _add_sample(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("denoising").add_argument
-    add("--inference-steps", "--steps", type=int, metavar="N", help="default: 30 for rectified flow, 1000 for DDPM")
+    add(
+        "--inference-steps",
+        "--steps",
+        type=int,
+        metavar="N",
+        help="how many steps to take (default: 30 for rectified flow, 1000 for DDPM)",
+    )
     add(
         "--guidance-scale",
         type=float,
@@ -156,13 +166,15 @@ def _add_cache_commands(parser: argparse.ArgumentParser) -> None:
     _add_output(export)
     _add_noise(export)
 
-    import_ = _command(commands, "import", "add NVIDIA's _emb.nii.gz files to a cache, as frozen samples")
+    import_ = _command(commands, "import", "add NVIDIA's _emb.nii.gz files to a cache")
     import_.add_argument(
         "inputs", nargs="+", metavar="INPUT", help="an _emb.nii.gz file, a folder of them or a datalist"
     )
     _add_weights(import_)
     _add_cache(import_, writing=True)
-    import_.add_argument("--modality", metavar="M", help="for files whose sidecar and datalist entry name none")
+    import_.add_argument(
+        "--modality", metavar="M", help="the modality of files whose sidecar and datalist entry name none"
+    )
     import_.add_argument("--dataset-dir", metavar="DIR", help=_DATASET_DIR_HELP)
 
 
@@ -184,7 +196,7 @@ def _add_cache(parser: argparse.ArgumentParser, writing: bool = False) -> None:
         parser.add_argument(
             "--replace",
             action="store_true",
-            help="if its latents are of other weights or settings, discard them once a new one is ready",
+            help="discard latents made with other weights or settings, once the first new one is ready",
         )
 
 
@@ -208,7 +220,7 @@ def _add_scans(parser: argparse.ArgumentParser) -> None:
     add(
         "--modality",
         metavar="M",
-        help="ct, mr, mri_t1, ...; for scans whose datalist entry names none; t1,t2 for several contrasts",
+        help="the modality of scans whose datalist entry names none, such as ct, mr, or t1,t2 for two contrasts",
     )
     add("--dataset-dir", metavar="DIR", help=_DATASET_DIR_HELP)
     add("--spacing", type=float, nargs="+", metavar="MM", help="resample to this voxel size: one number or three")
@@ -219,7 +231,8 @@ def _add_scans(parser: argparse.ArgumentParser) -> None:
         type=float,
         nargs=2,
         metavar=("LOW", "HIGH"),
-        help="the intensities that become 0 and 1 (default: -1000 and 1000 for CT, percentiles for MR)",
+        help="the intensities that become 0 and 1 (default: -1000 and 1000 in CT, and in MR the minimum and the "
+        "99.5th percentile)",
     )
     add("--max-voxels", type=float, metavar="N", help="refuse larger scans (default: 2048^3)")
 
@@ -228,7 +241,11 @@ def _add_runtime(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("running the network").add_argument
     add("--num-splits", type=int, metavar="S", help="split each volume into this many slabs (default: 1)")
     add("--dim-split", type=int, metavar="AXIS", help="split along this axis: 0, 1 or 2 (default: the longest)")
-    add("--max-memory", metavar="SIZE", help="what the network may take, such as 8GB (default: most of what is free)")
+    add(
+        "--max-memory",
+        metavar="SIZE",
+        help="the memory that the network may take, such as 8GB (default: 70%% of what is free)",
+    )
     add(
         "--precision",
         choices=("auto", "float32", "tf32", "bfloat16", "float16"),
@@ -239,7 +256,8 @@ def _add_runtime(parser: argparse.ArgumentParser) -> None:
         "--ranks-per-volume",
         type=int,
         metavar="R",
-        help="how many of torchrun's processes share a volume (default: the gcd of S and their number)",
+        help="how many of torchrun's processes share a volume (default: the greatest common divisor of their number "
+        "and --num-splits)",
     )
     add("--device", metavar="D", help=_DEVICE_HELP)
     add("--compile", action="store_true", help="compile the network with torch.compile")
@@ -252,7 +270,8 @@ def _add_runtime(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action=_OneOrList,
         metavar="N",
-        help="X Y Z or maisi: run in overlapping windows, as NVIDIA does; this changes the result (default: off)",
+        help="run in overlapping windows of X Y Z voxels, or in NVIDIA's with the word maisi. This changes the "
+        "result (default: off)",
     )
 
 

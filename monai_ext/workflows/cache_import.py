@@ -42,8 +42,7 @@ def import_cache(
 
     Args:
         inputs: such files, folders of them, and datalists. A datalist's entry may name ``a_emb.nii.gz`` or its scan
-            ``a.nii.gz``. Its fields are kept, and go before those of the file's sidecar,
-            except for the modality.
+            ``a.nii.gz``. Its fields are kept, and override those of the file's sidecar, except for the modality.
         weights: the autoencoder that encoded them. NVIDIA's files don't say, so this is taken on trust.
         cache_dir: the cache, which is made if need be.
         modality: for every file for which neither a datalist's entry nor its sidecar names one.

@@ -45,7 +45,7 @@ def describe_cache(cache_dir: str | os.PathLike) -> str:
 
 def verify_cache(cache_dir: str | os.PathLike) -> Report:
     """
-    Read every entry and hold it against its checksums. The sources aren't needed.
+    Read every entry and compare it with its checksums. The sources aren't needed.
 
     Raises:
         FailedInputsError: some files are damaged.

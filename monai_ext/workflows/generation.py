@@ -13,7 +13,7 @@ from monai.data import MetaTensor
 
 from monai_ext import __version__
 from monai_ext.data.modality import is_ct, parse_modalities
-from monai_ext.data.transforms.intensity import default_window
+from monai_ext.data.transforms.intensity import default_intensity_range
 from monai_ext.networks.controlnet import BODY_LABEL, ControlNetModel
 from monai_ext.networks.diffusion_model import DiffusionModel
 from monai_ext.networks.weights.hub import AUTOENCODERS, DENOISERS, published_name
@@ -65,7 +65,9 @@ class Generation:
         ).eval()
         defaults = {**_FALLBACK, **model.example}
         self.modalities = parse_modalities(request.modality if request.modality is not None else defaults["modality"])
-        self.intensity_ranges = [model.intensity_range or default_window(modality) for modality in self.modalities]
+        self.intensity_ranges = [
+            model.intensity_range or default_intensity_range(modality) for modality in self.modalities
+        ]
         self.autoencoder_id = weights_id(vae)
         self._check_latents(weights, defaults["modality"])
         self.size = self._choose_size(defaults["size"])

@@ -33,8 +33,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MOST_THREADS = 8
-# A network on the CPU takes up to 0.7.
-_SHARE_OF_FREE_MEMORY = 0.2
+# For the scans that are read ahead. A network on the CPU takes up to 0.7 besides.
+_FRACTION_OF_FREE_MEMORY = 0.2
 
 
 @dataclass
@@ -123,7 +123,7 @@ def conclude(report: Report, title: str, log: bool = True) -> Report:
 
 @contextmanager
 def attempt(name: str, report: Report, survivable: Callable[[Exception], bool] = lambda _: True) -> Iterator[None]:
-    """Whatever goes wrong with one input must not cost the thousands after it."""
+    """Record an error in the report, so that one input's failure doesn't stop the others."""
     try:
         yield
     except Exception as error:
@@ -158,7 +158,7 @@ def io_threads() -> int:
 def _memory_for_inputs(runtime: Runtime | None) -> int:
     if runtime and runtime.max_memory and runtime.device.type == "cpu":
         return 0  # The user has said that this very memory is short, so inputs go through one at a time.
-    return int((free_memory(torch.device("cpu")) or 0) * _SHARE_OF_FREE_MEMORY)
+    return int((free_memory(torch.device("cpu")) or 0) * _FRACTION_OF_FREE_MEMORY)
 
 
 class _Leader:

@@ -91,7 +91,7 @@ def check_budget(
 
 
 def image_shapes(preprocessing: Preprocessing, scans: Iterable[Scan]) -> Iterator[list[int]]:
-    """From the headers. A scan that can't be opened is reported when its turn comes."""
+    """Each scan's preprocessed shape, from its headers. A scan that can't be opened is reported when its turn comes."""
     for scan in scans:
         with suppress(ScanError):
             yield [1, *preprocessing.padded_size(scan)]

@@ -11,6 +11,8 @@ __all__ = ["FailedInputsError", "Report"]
 @dataclass
 class Report:
     """
+    What became of each input of a job.
+
     Attributes:
         done: by each input's path, what was done for it, such as ``"encoded"``, ``"updated"`` or ``"unchanged"``.
         failed: by each input's path, why nothing could be done.

@@ -30,8 +30,8 @@ PRECISIONS = ("auto", "float32", "tf32", "bfloat16", "float16")
 # The instruction sets of x86 and Arm that compute in each 16-bit type.
 _NATIVE = {"bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}, "float16": {"avx512_fp16", "amx_fp16", "asimdhp"}}
 # The rest is for reading and writing scans meanwhile, and for other programs.
-_SHARE_OF_FREE_MEMORY = 0.7
-_SHARE_AFTER_RUNNING_OUT = 0.6
+_FRACTION_OF_FREE_MEMORY = 0.7
+_FRACTION_AFTER_RUNNING_OUT = 0.6
 _LONG_PASS_SECONDS = 10
 _BAR = "{l_bar}{bar}| {elapsed} so far, {remaining} left"
 
@@ -48,7 +48,7 @@ class Runtime:
 
     Args:
         num_splits: into how many slabs to cut each volume.
-        max_memory: what a pass may add to the device's memory. By default, a share of what is free when it starts.
+        max_memory: what a pass may add to the device's memory. By default, 70% of what is free when it starts.
         precision: `float32`; `tf32`, which is float32 with CUDA's TensorFloat-32; `bfloat16` or `float16`, by
             autocast; or `auto`, which is float16 on CUDA and float32 elsewhere, unless an existing cache or training
             run has another.
@@ -195,7 +195,7 @@ class Runtime:
                         raise
                 # Outside the handler, whose traceback holds on to the activations.
                 torch.cuda.empty_cache()
-                vae.max_memory = budget = max(int(tried * _SHARE_AFTER_RUNNING_OUT), estimate.minimum)
+                vae.max_memory = budget = max(int(tried * _FRACTION_AFTER_RUNNING_OUT), estimate.minimum)
                 logger.warning(f"{self.device} ran out of memory. Trying again within {format_size(budget)}.")
 
     def _call(self, vae: AutoencoderKlMaisi, step: Step, x: Tensor) -> Tensor:
@@ -222,10 +222,10 @@ class Runtime:
             vae.max_memory, vae.dim_split = before
 
     def _budget(self, vae: AutoencoderKlMaisi, step: Step, shape: Sequence[int]) -> int | None:
-        """A share of the free memory, or None if the pass fits into that anyway."""
+        """A fraction of the free memory, or None if the pass fits into that anyway."""
         if (free := self._least_free_memory()) is None:
             return None
-        allowed, estimate = int(free * _SHARE_OF_FREE_MEMORY), vae.estimate_memory(shape, step)
+        allowed, estimate = int(free * _FRACTION_OF_FREE_MEMORY), vae.estimate_memory(shape, step)
         if estimate.peak <= allowed:
             return None
         budget = max(allowed, estimate.minimum)
@@ -233,7 +233,7 @@ class Runtime:
         return budget
 
     def _least_free_memory(self) -> int | None:
-        """Of the ranks that share a volume. They must all choose one budget, and it must suit each."""
+        """The least free memory among the ranks that share a volume, since one budget must suit them all."""
         free = free_memory(self.device)
         if self.layout.group is None:
             return free

@@ -88,7 +88,7 @@ class Entry:
         flip: the axes along which it was mirrored, or ``""``.
         geometry: of the image that was encoded.
         shape: the latent's, ``[C, X, Y, Z]``.
-        moments: the latent's share of the scale factor.
+        moments: the latent's statistics, from which the scale factor is computed.
         frozen: whether μ is an imported sample and σ is 0, so that its noise is the same on every read.
     """
 

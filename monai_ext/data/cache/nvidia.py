@@ -21,7 +21,7 @@ from monai_ext.data.io.volume import in_millimetres
 from monai_ext.data.modality import join_modalities
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.geometry import Geometry
-from monai_ext.data.transforms.intensity import default_window
+from monai_ext.data.transforms.intensity import default_intensity_range
 from monai_ext.utils.files import write_atomically
 
 __all__ = [
@@ -113,7 +113,7 @@ def read_embedding(scan: Scan, channels: int, downsampling: int) -> tuple[torch.
         )
         if not listed:  # `Entry.spacing` gives a datalist's, and its label map still matches the file's own affine.
             affine[:3, :3] *= claimed / spacing
-    first, *others = (list(default_window(modality)) for modality in scan.checked_modalities())
+    first, *others = (list(default_intensity_range(modality)) for modality in scan.checked_modalities())
     return latent, Geometry(size, affine.tolist(), "mm", affine.tolist(), size, size, first, others)
 
 

@@ -25,7 +25,7 @@ SETTINGS_FILE = "cache.json"
 
 _ENTRIES = "entries"
 _SUFFIX = ".safetensors"
-# Spares the threads of one process from all emptying a cache at once. Processes need no lock: see `_discard`.
+# Keeps the threads of one process from emptying a cache at the same time. Processes need no lock: see `_discard`.
 _REPLACING = threading.Lock()
 
 

@@ -38,14 +38,14 @@ _SECTIONS = {
 }
 
 
-def read_datalist(path: Path, dataset_dir: Path | None = None, share_modality: bool = True) -> list[Scan]:
+def read_datalist(path: Path, dataset_dir: Path | None = None, inherit_modality: bool = True) -> list[Scan]:
     """
     List the scans of a datalist, in its order.
 
     Args:
         path: the datalist.
         dataset_dir: the folder that relative paths start from; by default the datalist's.
-        share_modality: give the ``modality`` at the datalist's top level to the entries that name none.
+        inherit_modality: give the ``modality`` at the datalist's top level to the entries that name none.
     """
     text, suffix, folder = _read_text(path), path.suffix.lower(), dataset_dir or path.parent
     document: Any = None
@@ -57,8 +57,8 @@ def read_datalist(path: Path, dataset_dir: Path | None = None, share_modality: b
         sections = _sections([line.strip("\"'") for line in lines if line and not line.startswith("#")], path)
     else:
         sections = ((section_name(str(row.pop("section", "training"))), [row]) for row in read_table(text, path))
-    shared = share_modality and isinstance(document, dict)
-    modality = join_modalities(_take(dict(document), "modality")) if shared else None
+    inherits = inherit_modality and isinstance(document, dict)
+    modality = join_modalities(_take(dict(document), "modality")) if inherits else None
     scans = []
     for section, items in sections:
         for number, item in enumerate(items, 1):

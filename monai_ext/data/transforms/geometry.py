@@ -33,8 +33,8 @@ class Geometry:
         affine: the image's affine, in mm.
         extent: the image's size without the padding.
         padded_size: the image's size.
-        window: the intensities that became 0 and 1 in the first contrast.
-        other_windows: the same for each further contrast.
+        window: the intensities that became 0 and 1 in the first contrast. The name is that of the released format.
+        other_intensity_ranges: those two intensities for each further contrast.
         reader_version: the `READER_VERSION` with which the source was read.
     """
 
@@ -45,7 +45,7 @@ class Geometry:
     extent: list[int]
     padded_size: list[int]
     window: list[float]
-    other_windows: list[list[float]] = field(default_factory=list)
+    other_intensity_ranges: list[list[float]] = field(default_factory=list)
     reader_version: int = 1
 
     @property
@@ -56,7 +56,7 @@ class Geometry:
     @property
     def intensity_ranges(self) -> list[list[float]]:
         """For each contrast, the source's intensities that became 0 and 1."""
-        return [self.window, *self.other_windows]
+        return [self.window, *self.other_intensity_ranges]
 
     def restore(self, image: torch.Tensor) -> np.ndarray:
         """

@@ -13,7 +13,7 @@ from monai_ext.data.errors import ScanError
 from monai_ext.data.io.volume import slabs_of
 from monai_ext.data.modality import is_ct
 
-__all__ = ["default_window", "scale_intensity"]
+__all__ = ["default_intensity_range", "scale_intensity"]
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _CT_RANGE = (-1000.0, 1000.0)
 _MR_PERCENTILE = 99.5
 
 
-def default_window(modality: str) -> tuple[float, float]:
+def default_intensity_range(modality: str) -> tuple[float, float]:
     """The intensities that 0 and 1 stand for where there is no source to ask. MR has no units of its own."""
     return _CT_RANGE if is_ct(modality) else (0.0, 1000.0)
 

@@ -103,7 +103,7 @@ class Preprocessing:
             extent=extent,
             padded_size=size,
             window=ranges[0],
-            other_windows=ranges[1:],
+            other_intensity_ranges=ranges[1:],
             reader_version=READER_VERSION,
         )
         return torch.from_numpy(image), geometry
