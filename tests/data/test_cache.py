@@ -196,6 +196,7 @@ def test_a_writer_outlives_a_sweep_of_its_unfinished_file(tmp_path, monkeypatch)
     assert len(swept) == len(cached(tmp_path)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", ["moved and changed", "replace"])
 def test_the_cache_is_sound_between_any_two_steps_and_the_next_run_finishes(job, tmp_path, monkeypatch):
     """A kill leaves the folder as it is at that moment, so copy it before every change that the job makes to it."""

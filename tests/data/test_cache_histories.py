@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -92,13 +93,24 @@ class Project:
             prune_cache(self.folder / "cache", force=force)
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=6, deadline=None, derandomize=True, database=None)
 @given(st.lists(STEPS, max_size=8), WAYS)
 @example([("swap", "p", "q")], "folder")
 @example([("move", "p", "r"), ("write", "r/a.nii", 3)], "folder")
 @example([("encode", "one.json", 2, True)], "files")
 @example([("encode", "files", 1, True), ("write", "p/a.nii", 3), ("damage", "p/b.nii")], "two.json")
 def test_any_history_ends_with_the_latents_of_the_scans_as_they_are(steps, way):
+    check_history(steps, way)
+
+
+@pytest.mark.slow
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(st.lists(STEPS, max_size=8), WAYS)
+def test_many_more_histories(steps, way):
+    check_history(steps, way)
+
+
+def check_history(steps, way):
     with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync"):
         project = Project(Path(folder).resolve())
         for name, *arguments in [*steps, ("encode", way, 1, False), ("prune", True)]:

@@ -51,10 +51,11 @@ def test_an_emulated_precision_is_pointed_out(monkeypatch, caplog, flags, warns)
     assert 1e-4 < error(mu, monai_twin(network).encode(x)[0]) < 8e-2
 
 
-@pytest.mark.parametrize(("free", "streams"), [(10**11, False), (10**8, True), (1, True), (None, False)])
-def test_a_scan_that_does_not_fit_is_streamed(monkeypatch, caplog, free, streams):
-    monkeypatch.setattr(runtime, "free_memory", lambda device: free)
+@pytest.mark.parametrize(("peaks_free", "streams"), [(1.5, False), (1.2, True), (1e-6, True), (None, False)])
+def test_a_scan_that_does_not_fit_is_streamed(monkeypatch, caplog, peaks_free, streams):
     network, x = build(), volume(1, 1, 96, 64, 64)
+    free = peaks_free and int(peaks_free * network.estimate_memory(x.shape, "encode").peak)
+    monkeypatch.setattr(runtime, "free_memory", lambda device: free)
     with caplog.at_level(logging.INFO), torch.no_grad():
         assert_equal(Runtime(device="cpu").encode(network, x), network.encode(x))
     assert ("streams" in caplog.text) == streams
