@@ -199,6 +199,9 @@ class NativeBackend(Backend):
             held += stage.weight_elements(3)
         return WorkSpace(4 * held, 4 * library.convolve_scratch(call))
 
+    def allowance(self, counted: int) -> int:
+        return 12_000_000 + counted // 50  # The kernels take next to nothing from the heap.
+
     def moments(self, x: Tensor) -> Tensor:
         result = x.new_empty((3, *x.shape[:2], 1), dtype=torch.float64)
         operators.moments(self.instructions, self.threads, result, x)
