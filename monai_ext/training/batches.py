@@ -57,7 +57,7 @@ class ResumableLoader(DataLoader):
     A data loader with which a trainer resumes exactly, because it can start at any batch.
 
     Every example comes up in every epoch. A batch holds examples of one shape, and is filled up with repeats. A trainer
-    shares the batches out among its replicas. Iterating over the loader yourself gives one epoch, collated as in MONAI.
+    divides the batches among its replicas. Iterating over the loader yourself gives one epoch, collated as in MONAI.
 
     Args:
         dataset: gives dicts with an `image`, or lists of them. If their sizes differ, it must list them in `shapes`.

@@ -13,7 +13,7 @@ from monai.engines import Evaluator
 from monai.utils import ensure_tuple
 
 from monai_ext.training.batches import derive_seed, read_example
-from monai_ext.training.recipe import DivergedError, Figures
+from monai_ext.training.recipe import DivergedError, StepOutput
 
 if TYPE_CHECKING:
     from monai_ext.training.trainer import ResumableTrainer
@@ -25,7 +25,7 @@ class LossEvaluator(Evaluator):
     """
     A MONAI evaluator for the trainer that it is given to. Its key metric is `validation_loss`, and lower is better.
 
-    The replicas share the examples out, and all get the mean. Each example gets the same noise in every run, so that
+    The replicas divide the examples, and all get the mean. Each example gets the same noise in every run, so that
     the losses can be compared.
 
     Args:
@@ -60,15 +60,15 @@ class LossEvaluator(Evaluator):
         self._trainer, self.logger = trainer, trainer.logger
 
     @torch.no_grad()
-    def _iteration(self, engine: Any, batchdata: Any) -> Figures:
+    def _iteration(self, engine: Any, batchdata: Any) -> StepOutput:
         if (index := batchdata) >= len(self.dataset):
-            return Figures()
+            return StepOutput()
         torch.manual_seed(derive_seed(index))
         items = read_example(self.dataset, index, derive_seed(index))
         with self.trainer.runtime.autocast():
             loss = fmean(map(self.trainer.recipe.eval().validate, items))
         self._losses[index] = (items[0]["source"], loss)
-        return Figures(loss=loss)
+        return StepOutput(loss=loss)
 
     def _average(self) -> None:
         gathered = self.trainer.runtime.layout.collect(self._losses)

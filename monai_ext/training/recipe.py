@@ -21,10 +21,10 @@ class DivergedError(ValueError):
     """Training has come to NaN or infinity."""
 
 
-class Figures(dict[str, float]):
+class StepOutput(dict[str, float]):
     """An engine's output: the losses by name."""
 
-    def __missing__(self, key: object) -> Figures:
+    def __missing__(self, key: object) -> StepOutput:
         if key == 0:  # By default, MONAI's handlers log `output[0]`.
             return self
         raise KeyError(key)

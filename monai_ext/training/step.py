@@ -12,7 +12,7 @@ import torch
 from monai.engines.utils import IterationEvents
 
 from monai_ext.training.batches import Batch
-from monai_ext.training.recipe import DivergedError, Figures
+from monai_ext.training.recipe import DivergedError, StepOutput
 
 if TYPE_CHECKING:
     from monai_ext.training.trainer import ResumableTrainer
@@ -22,7 +22,7 @@ __all__: list[str] = []
 Report = tuple[list[str], dict[str, float]]  # The scans of a batch, and its losses.
 
 
-def take_step(trainer: ResumableTrainer, batches: Sequence[Batch]) -> Figures:
+def take_step(trainer: ResumableTrainer, batches: Sequence[Batch]) -> StepOutput:
     """Update the weights from this replica's batches. Returns the losses, averaged over all batches of all ranks."""
     step, recipe = trainer.state.iteration, trainer.recipe
     for network in recipe.trained().values():
@@ -40,15 +40,15 @@ def take_step(trainer: ResumableTrainer, batches: Sequence[Batch]) -> Figures:
         scans = _name(scans for scans, _ in reports)
         raise DivergedError(f"The gradients are NaN or infinite at step {step}, on {scans}.")
 
-    figures = Figures({name: fmean(losses[name] for _, losses in reports) for name in reports[0][1]})
-    figures["learning_rate"] = float(trainer.optimizer.param_groups[0]["lr"])
-    trainer.state.output = figures
+    output = StepOutput({name: fmean(losses[name] for _, losses in reports) for name in reports[0][1]})
+    output["learning_rate"] = float(trainer.optimizer.param_groups[0]["lr"])
+    trainer.state.output = output
     trainer.fire_event(IterationEvents.BACKWARD_COMPLETED)
     for optimizer in trainer.optimizers.values():
         trainer.scaler.step(optimizer)
     trainer.scaler.update()
     trainer.fire_event(IterationEvents.MODEL_COMPLETED)
-    return figures
+    return output
 
 
 def _accumulate(trainer: ResumableTrainer, batches: Sequence[Batch]) -> list[Report]:

@@ -26,7 +26,7 @@ from monai_ext.training.batches import Batch, ResumableLoader, derive_seed, load
 from monai_ext.training.checkpoints import check_identity, read_checkpoint, write_checkpoint
 from monai_ext.training.evaluator import LossEvaluator
 from monai_ext.training.rates import LearningRates
-from monai_ext.training.recipe import DivergedError, Figures, Recipe, RuntimeLike
+from monai_ext.training.recipe import DivergedError, Recipe, RuntimeLike, StepOutput
 from monai_ext.training.run_folder import RunFolder
 from monai_ext.training.step import take_step
 from monai_ext.utils.arguments import check_amount, integer
@@ -199,7 +199,7 @@ class ResumableTrainer(Trainer):
             for _ in range(done, self.max_steps):
                 yield [next(batches) for _ in range(self.accumulation_steps)]
 
-    def _iteration(self, engine: Any, batchdata: Any) -> Figures:
+    def _iteration(self, engine: Any, batchdata: Any) -> StepOutput:
         self._rates.apply(self.state.iteration)
         return take_step(self, batchdata)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.networks.weights.infer_config import IMAGE_CONFIG
+from monai_ext.networks.weights.state_dicts import HIDDEN_ARGUMENTS, RUN_ARGUMENTS
 from monai_ext.training import AutoencoderLosses, AutoencoderTrainer, CentralPatches, RandomPatches
 from monai_ext.training.autoencoder import build, check_autoencoder, conflict
 from monai_ext.training.initialization import quick_start_autoencoder
@@ -32,8 +34,6 @@ logger = logging.getLogger(__name__)
 
 # The constructor arguments that a runtime has too, each with the value by which the runtime asks for nothing.
 _SHARED_WITH_RUNTIME = {"num_splits": 1, "dim_split": None, "scratch_dir": None}
-# The constructor arguments that are no part of the architecture.
-_SETTINGS = {*_SHARED_WITH_RUNTIME, "max_memory", "use_checkpointing", "norm_float16", "print_info", "save_mem"}
 
 
 def train(
@@ -85,9 +85,9 @@ def train(
     scans = list_training_scans(inputs, modality, dataset_dir, runtime)
     given = getattr(autoencoder, "keywords", {})
     if weights:
-        if unused := sorted(edited_arguments("autoencoder", autoencoder).keys() - _SETTINGS):
+        if unused := sorted(edited_arguments("autoencoder", autoencoder).keys() - RUN_ARGUMENTS):
             logger.warning("%s brings its own architecture, so these aren't used: %s.", weights, ", ".join(unused))
-        autoencoder = partial(AutoencoderKlMaisi, **{name: given[name] for name in given.keys() & _SETTINGS})
+        autoencoder = partial(AutoencoderKlMaisi, **{name: given[name] for name in given.keys() & RUN_ARGUMENTS})
     network = build_autoencoder(
         autoencoder, weights=weights, quick_start=quick_start, seed=loop.seed, patch_size=patch_size, runtime=runtime
     )
@@ -187,10 +187,19 @@ def build_autoencoder(
 
 
 def _load(weights: str | os.PathLike, arguments: dict[str, Any]) -> AutoencoderKlMaisi:
+    """The weights' network with these arguments, of which none may contradict the architecture that they bring."""
+    own: dict[str, Any] = {}
+    # These would load whatever their value, and then spoil what the weights have learnt.
+    if hidden := [name for name in HIDDEN_ARGUMENTS if name in arguments]:
+        with suppress(ValueError):  # A bare file of an unknown architecture brings none.
+            own = AutoencoderKlMaisi.from_pretrained(weights).config
     try:
+        for name in hidden:
+            if own and own[name] != arguments[name]:
+                raise ValueError(f"{weights} has {name}={own[name]}, not {arguments[name]}.")
         return AutoencoderKlMaisi.from_pretrained(weights, **arguments)
     except ValueError as error:
-        if not (architecture := sorted(arguments.keys() - _SETTINGS)):
+        if not (architecture := sorted(arguments.keys() - RUN_ARGUMENTS)):
             raise
         raise ValueError(
             f"{error}\nThe key `weights` brings its own architecture, which may conflict with the autoencoder's "

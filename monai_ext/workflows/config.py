@@ -22,6 +22,7 @@ from monai_ext.workflows.config_checks import (
     check_required_keys,
     check_unknown_keys,
 )
+from monai_ext.workflows.config_overrides import pass_on_overrides
 from monai_ext.workflows.report import FailedInputsError
 
 __all__ = ["check_keys", "copy_bundle", "run_job"]
@@ -35,7 +36,8 @@ def check_keys(required: Sequence[Requirement] = ()) -> None:
 
     MONAI adds whatever the command line names, so ``--num_split 4`` would change nothing and say nothing. A key counts
     as mistyped if it holds a plain value, nothing refers to it, and none of the packaged configs has it. A path with a
-    ``#`` is refused too, because MONAI changes it.
+    ``#`` is refused too, because MONAI changes it. In a training config, an ``lr`` in the ``optimizer`` block takes the
+    place of a ``learning_rate`` that is at its default.
 
     From the command line, a component that later refuses its arguments ends the run with its message and status 2.
 
@@ -49,6 +51,7 @@ def check_keys(required: Sequence[Requirement] = ()) -> None:
     check_unknown_keys(parser.get(), _packaged_configs())
     check_required_keys(parser.get(), required)
     check_job(parser.get())
+    pass_on_overrides(parser, _packaged_configs())
     check_paths(parser, sys.argv if _is_command_line() else [])
 
 

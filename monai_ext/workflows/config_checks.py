@@ -24,7 +24,7 @@ _PATH_KEY = re.compile(r"(^|_|::)(dir|weights|datalist|mask|path|file|folder|roo
 
 def check_unknown_keys(config: Mapping[str, Any], packaged: Sequence[Mapping[str, Any]]) -> None:
     """Refuse a key with a plain value that nothing refers to, unless one of the `packaged` configs has it."""
-    used = {*_references(config), "bundle_root"}
+    used = {*(reference.partition("::")[0] for reference in _references(config)), "bundle_root"}
     known = sorted(key for key in config if key in used and not key.startswith("_"))
     for key, value in config.items():
         owners = [other for other in packaged if key in other]
@@ -48,7 +48,7 @@ def check_required_keys(config: Mapping[str, Any], required: Sequence[Requiremen
     """Refuse a config that lacks one of the `required` keys, which are given as for `check_keys`."""
     for requirement in required:
         if isinstance(requirement, Mapping):
-            names = [name for block, keys in requirement.items() for name in keys if name in _needs(config, block)]
+            names = [name for block, keys in requirement.items() for name in keys if name in needs(config, block)]
         else:
             names = list(ensure_tuple(requirement))
         if names and all(config.get(name) in (None, "") for name in names):
@@ -78,13 +78,27 @@ def check_paths(parser: ConfigParser, command_line: Sequence[str]) -> None:
 
 
 def check_job(config: Mapping[str, Any]) -> None:
-    """Refuse arguments for a job that only starts the trainer, and so takes none."""
+    """Refuse a value in a job that only starts the trainer, unless one of the trainer's objects takes it from there."""
     job = config.get("job")
-    if isinstance(job, dict) and job.get("_target_") == "$@trainer.run":
-        for name in job:
-            if not name.startswith("_"):
-                key = "datalist" if name == "inputs" else name
-                raise ValueError(f"`job::{name}` conflicts with the key `{key}`. Set that key instead.")
+    if isinstance(job, dict) and "@trainer.run" in str(job.get("_target_")):
+        used = _references(config)
+        for name, value in job.items():
+            if not name.startswith("_") and f"job::{name}" not in used and "@" not in str(value):
+                cure = f"Set the key `{name}` instead." if name in config else "Check its spelling, or take it out."
+                raise ValueError(f"Nothing uses `job::{name}`. {cure}")
+
+
+def needs(config: Mapping[str, Any], block: str) -> set[str]:
+    """The ids that a block refers to, directly or through others."""
+    found: set[str] = set()
+    waiting = [block]
+    while waiting:
+        key, _, argument = waiting.pop().partition("::")
+        value = config.get(key)
+        new = _references(value.get(argument) if argument and isinstance(value, dict) else value) - found
+        found |= new
+        waiting += new
+    return found
 
 
 def _really_has_colons(path: str) -> bool:
@@ -111,18 +125,8 @@ def _options(command_line: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def _references(config: Any) -> set[str]:
-    return set(re.findall(r"@(\w+)", json.dumps(config, default=str)))
-
-
-def _needs(config: Mapping[str, Any], block: str) -> set[str]:
-    """The keys that a block refers to, directly or through others."""
-    found: set[str] = set()
-    waiting = [block]
-    while waiting:
-        new = _references(config.get(waiting.pop())) - found
-        found |= new
-        waiting += new
-    return found
+    """The ids that a config refers to, each as `key` or as `key::argument`."""
+    return set(re.findall(r"@(\w+(?:::\w+)?)", json.dumps(config, default=str)))
 
 
 def _is_plain(value: Any) -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from monai.networks.blocks import CrossAttentionBlock, SABlock
 from torch.nn.functional import l1_loss
 
 from monai_ext.data import Preprocessing
@@ -152,6 +153,11 @@ def _build(
         model.label_dropout = 0.0
         if flag("quick_start", quick_start):
             quick_start_denoiser(model.denoiser)
+    if (flash := getattr(denoiser, "keywords", {}).get("use_flash_attention")) is not None:
+        # MONAI's constructor refuses it without a GPU, although its attention blocks run with it on a CPU too.
+        for block in model.denoiser.modules():
+            if isinstance(block, SABlock | CrossAttentionBlock):
+                block.use_flash_attention = flash
     model.check_latents(latents.autoencoder_id, channels, latents.source)
     if (model.modalities or model.published) and model.intensity_range != latents.intensity_range:
         ranges = [each or "the modality's own" for each in (model.intensity_range, latents.intensity_range)]
@@ -178,14 +184,15 @@ def _build(
 def _conflicts(denoiser: Any, model: DiffusionModel, weights: str | os.PathLike | None) -> list[str]:
     """A message for each argument that the user gave the denoiser, and that the model doesn't have."""
     edited = edited_arguments("denoiser", denoiser)
+    edited.pop("use_flash_attention", None)  # It is no part of the architecture.
     wanted = define("denoiser", partial(denoiser.func, **edited)) if edited else {}
     own = model.definitions["denoiser"]
     parameters = inspect.signature(class_of(own)).parameters
     problems = []
     for name in edited:
-        actual, cause = own.get(name, getattr(parameters.get(name), "default", None)), f"diffusion_weights, {weights}"
-        if name == "use_flash_attention":
-            actual, cause = model.scale_factor.is_cuda, f"the device, {model.scale_factor.device}"
-        if wanted[name] != actual:
-            problems.append(f"The denoiser's {name}={wanted[name]} conflicts with {cause}, which means {actual}.")
+        if wanted[name] != (actual := own.get(name, getattr(parameters.get(name), "default", None))):
+            problems.append(
+                f"The denoiser's {name}={wanted[name]} conflicts with diffusion_weights, because {weights} has "
+                f"{name}={actual}. Take it out of `denoiser`."
+            )
     return problems

@@ -87,7 +87,7 @@ class Generation:
                 logger.warning("%s", warning)
 
     def scans(self) -> Iterator[tuple[int, MetaTensor]]:
-        """Draw this replica's share of the scans. Only the first rank of its group gets them, with their numbers."""
+        """Draw the scans that fall to this replica. Only the first rank of its group gets them, with their numbers."""
         layout = self.runtime.layout
         for number in layout.share(range(self.request.count)):
             latent: Any = None

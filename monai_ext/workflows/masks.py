@@ -24,6 +24,8 @@ __all__: list[str] = []
 @dataclass(frozen=True)
 class Mask:
     """
+    A label map, together with the grid on which a scan is drawn for it.
+
     Attributes:
         source: its file, or a description for messages.
         labels: the label map as it came, as uint8 `[X, Y, Z]`.

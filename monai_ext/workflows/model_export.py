@@ -63,10 +63,10 @@ def export_model(model: str | os.PathLike, output: str | os.PathLike) -> Path:
 
 
 def _choose_exporter(path: Path) -> Any:
-    parts = {plain_key(key).partition(".")[0] for key in unwrap(read_model(path)[0], path)}
-    if "controlnet_cond_embedding" in parts:
+    modules = {plain_key(key).partition(".")[0] for key in unwrap(read_model(path)[0], path)}
+    if "controlnet_cond_embedding" in modules:
         return _controlnet
-    return _autoencoder if "encoder" in parts else _denoiser
+    return _autoencoder if "encoder" in modules else _denoiser
 
 
 def _autoencoder(path: Path) -> Exported:

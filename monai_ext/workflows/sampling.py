@@ -121,8 +121,8 @@ def generate(
         contrasts gives a channel for each. Under `torchrun`, every rank gets all the scans.
     """
     generation = _prepare(locals())
-    shares = generation.runtime.layout.collect(list(generation.scans()))
-    drawn = {number: scan for share in shares for number, scan in share}
+    by_rank = generation.runtime.layout.collect(list(generation.scans()))
+    drawn = {number: scan for scans in by_rank for number, scan in scans}
     return [drawn[number] for number in range(count)]
 
 

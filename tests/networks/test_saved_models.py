@@ -1,6 +1,7 @@
 """What can go wrong between saving a model and loading it."""
 
 import json
+import os
 import re
 import shutil
 from functools import partial
@@ -64,9 +65,35 @@ def test_a_released_folder_with_another_saves_config_is_refused(tmp_path):
     folder = shutil.copytree(FIXTURES / "diffusion_v1", tmp_path / "model")
     edit(folder, lambda config: None)  # Another layout of the same text is no change.
     load_diffusion(folder)
-    edit(folder, lambda config: config.update(scale_factor=2.0))
+    other = load_diffusion(folder)
+    other.set_scale_factor(2.0)
+    other.save(tmp_path / "other")
+    shutil.copyfile(tmp_path / "other" / "config.json", folder / "config.json")
     with pytest.raises(ValueError, match=r"scale_factor is 2\.0, not"):
         load_diffusion(folder)
+
+
+def test_a_released_config_that_was_edited_by_hand_loads(tmp_path, caplog):
+    def replace(name, old, new):
+        folder = shutil.copytree(FIXTURES / name, tmp_path / str(len(os.listdir(tmp_path))))
+        text, count = re.subn(old, new, (folder / "config.json").read_text())
+        assert count
+        (folder / "config.json").write_text(text)
+        return folder
+
+    folder = replace("autoencoder_v1", '"spatial_dims"', '"num_splits": 3,\n  "spatial_dims"')
+    assert AutoencoderKlMaisi.from_pretrained(folder).num_splits == 3
+    assert not caplog.messages
+    assert load_diffusion(replace("diffusion_v1", '"ct"', '"mri_t2"')).example["modality"] == "mri_t2"
+    assert load_diffusion(replace("diffusion_v1", r'(?<="autoencoder_id": )"\w+"', "null")).autoencoder_id is None
+    folder = replace("autoencoder_v1", "1e-06", "1e-5")  # A save would write 1e-05.
+    assert AutoencoderKlMaisi.from_pretrained(folder).config["norm_eps"] == 1e-5
+    assert "norm_eps is 1e-05, not 1e-06" in caplog.messages[-1]
+
+    os.utime(folder / "config.json", (0, 0))  # as after a later save that was killed between its two files
+    for refused in (folder, replace("autoencoder_v1", "1e-06", "1e-05")):
+        with pytest.raises(ValueError, match="is not the config"):
+            AutoencoderKlMaisi.from_pretrained(refused)
 
 
 def test_an_edit_on_purpose_holds_for_those_weights_alone(tmp_path):

@@ -261,7 +261,8 @@ def test_the_patch_is_split_along_its_longest_axis_unless_told(keys, axis, build
         ({"optimizer::lr": 0.5}, "lr=0.5, which conflicts with learning_rate=0.01"),
         ({"autoencoder::num_splits": 1, "num_splits": 2}, "num_splits=1, which conflicts with the key num_splits=2"),
         ({"autoencoder::num_channels": [4, 4, 4], "weights": WEIGHTS}, "may conflict with the autoencoder's"),
-        ({"job::patch_size": 16}, "`job::patch_size` conflicts with the key `patch_size`"),
+        ({"autoencoder::norm_num_groups": 2, "weights": WEIGHTS}, "has norm_num_groups=1, not 2"),
+        ({"job::patch_sise": 16}, "Nothing uses `job::patch_sise`"),
         ({"dataloader::batchsize": 2}, "unexpected keyword argument 'batchsize'"),
     ],
 )
@@ -273,7 +274,6 @@ def test_conflicts_are_refused(keys, message, build):
     ("keys", "message"),
     [
         ({"denoiser::norm_num_groups": 4}, "norm_num_groups=4 conflicts with diffusion_weights"),
-        ({"denoiser::use_flash_attention": True}, "conflicts with the device"),
         ({"network": {"_target_": "torch.nn.Linear", "in_features": 1, "out_features": 1}}, "of another network"),
         ({"dataset": {"_target_": "monai_ext.data.LatentDataset", "cache_dir": "@cache_dir", "scale": 9.0}}, "by 9"),
     ],
@@ -281,6 +281,16 @@ def test_conflicts_are_refused(keys, message, build):
 def test_conflicts_with_the_diffusion_model_are_refused(keys, message, cache, tmp_path):
     keys = {"cache_dir": cache, "diffusion_weights": FIXTURES / "diffusion_v1", "output_dir": tmp_path, **keys}
     assert message in refusal(start("train_diffusion+tiny", device="cpu", **keys).run)
+
+
+def test_flash_attention_is_obeyed_on_a_cpu_and_changes_no_result(cache, tmp_path):
+    results = []
+    for flash in (False, True):
+        keys = {"denoiser::use_flash_attention": flash, "cache_dir": cache, "output_dir": tmp_path, "device": "cpu"}
+        block = start("train_diffusion+tiny", **keys).parser.get_parsed_content("network").middle_block.attention
+        assert block.attn.use_flash_attention is flash
+        results.append(block(torch.arange(32.0).sin().view(1, 4, 2, 2, 2)))
+    torch.testing.assert_close(*results)
 
 
 def test_a_dataset_that_scales_its_latents_gives_the_same_losses_and_resumes(cache, tmp_path):

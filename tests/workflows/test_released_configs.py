@@ -56,6 +56,49 @@ def test_no_key_has_left_a_config():
     for file in set(RELEASED.glob("*.yaml")) - {RELEASED / "overlay.yaml"}:
         released, packaged = (yaml.safe_load(each.read_bytes()) for each in (file, BUNDLE / "configs" / file.name))
         assert released.keys() <= packaged.keys(), file.name
+        for name, block in released.items():
+            if isinstance(block, dict):  # The loop gets its handlers only where a job needs them there.
+                assert block.keys() - {"handlers"} <= packaged[name].keys(), (file.name, name)
+
+
+OTHER_LOOP = {"_target_": "monai_ext.workflows.TrainingLoop", "max_steps": 2, "learning_rate": 0.003, "seed": 5}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "keys"),
+    [
+        ("train", {"job::patch_size": 8, "job::augmentation": [], "job::loop": OTHER_LOOP, "job::losses": None}),
+        ("train", {"job::weights": WEIGHTS, "runtime": None, "optimizer": "$lambda p, lr: torch.optim.SGD(p, lr)"}),
+        ("train_diffusion", {"job::scale_factor": 3.0, "job::scheduler": "ddpm", "job::loop": OTHER_LOOP}),
+    ],
+)
+def test_overrides_that_the_released_config_obeys_train_the_same_weights(config, keys, datalist, cache, tmp_path):
+    data = {"datalist": datalist} if config == "train" else {"cache_dir": cache}
+    keys = {**data, **keys, "max_steps": 1, "output_dir": tmp_path}
+    as_released = {} if config == "train" else {"lr_decay": 0, "label_dropout": 0}
+    old = run_here(f"v1/{config}+tiny", **keys, **{"job::output_dir": "$@output_dir + '/old'"})
+    new = run_here(f"{config}+tiny", **keys, **as_released, **{"job::output_dir": "$@output_dir + '/new'"})
+    assert new.parent == tmp_path / "new"
+    torch.testing.assert_close(tiny.saved_weights(new), tiny.saved_weights(old), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("config", ["train", "train_diffusion"])
+def test_another_job_gets_the_released_arguments_with_the_handlers(config, tmp_path):
+    keys = {"datalist": "list.json", "output_dir": tmp_path, "handlers": ["mine"], "job::_target_": "builtins.dict"}
+    old, new = (run_here(f"{version}{config}", **keys) for version in ("v1/", ""))
+    assert (new.keys(), new["inputs"], new["loop"].handlers) == (old.keys(), "list.json", ["mine"])
+
+
+@pytest.mark.parametrize(
+    "names", ["train", "v1/train", "train+small", "train_diffusion", "v1/train_diffusion+v1/small", "train_controlnet"]
+)
+def test_the_optimizers_rate_is_obeyed_unless_its_key_was_changed_too(names, tmp_path):
+    keys = {"optimizer::lr": 0.5, "output_dir": tmp_path, "datalist": "a", "cache_dir": "b", "diffusion_weights": "c"}
+    assert start(names, **keys).parser.get_parsed_content("loop").learning_rate == 0.5
+    with pytest.raises(RuntimeError) as failure:
+        start(names, **keys, learning_rate=1e-4 if "diffusion" in names else 0.1).parser.get_parsed_content("loop")
+    assert "conflicts with learning_rate" in str(failure.value.__cause__)
 
 
 @pytest.mark.slow

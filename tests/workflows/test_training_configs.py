@@ -98,10 +98,10 @@ def test_the_whole_path(datalist, tmp_path):
     # With the overlay, `sample` knows the architecture of a bare file.
     scale_factor = json.loads((model / "config.json").read_text())["scale_factor"]
     torch.save({"unet_state_dict": tiny.saved_weights(model), "scale_factor": scale_factor}, tmp_path / "unet.pt")
-    wish = {"size": 32, "spacing": 2, "inference_steps": 2, "top_region_index": [0, 1, 0, 0]}
-    wish |= {"bottom_region_index": [0, 0, 0, 1], "weights": weights}
-    [saved] = run_here("sample", diffusion_weights=model, output_dir=tmp_path / "saved", **wish)
-    [bare] = run_here("sample+small", diffusion_weights=tmp_path / "unet.pt", output_dir=tmp_path / "bare", **wish)
+    request = {"size": 32, "spacing": 2, "inference_steps": 2, "top_region_index": [0, 1, 0, 0]}
+    request |= {"bottom_region_index": [0, 0, 0, 1], "weights": weights}
+    [saved] = run_here("sample", diffusion_weights=model, output_dir=tmp_path / "saved", **request)
+    [bare] = run_here("sample+small", diffusion_weights=tmp_path / "unet.pt", output_dir=tmp_path / "bare", **request)
     np.testing.assert_array_equal(nib.load(saved).get_fdata(), nib.load(bare).get_fdata())
 
 

@@ -139,60 +139,82 @@ runtime:
   precision: "@precision"
   device: "@device"
 
+# The job runs the trainer. The objects below take their settings from these arguments.
+job:
+  _target_: "$lambda **settings: @trainer.run()"
+  _mode_: callable
+  inputs: "$@datalist or @dataset_dir"
+  dataset_dir: "@dataset_dir"
+  modality: "@modality"
+  output_dir: "@output_dir"
+  weights: "@weights"
+  autoencoder: "@autoencoder"
+  quick_start: "@quick_start"
+  losses: "@losses"
+  patch_size: "@patch_size"
+  validation_size: "@validation_size"
+  scans_in_memory: "@scans_in_memory"
+  augmentation: "@augmentation"
+  mr_augmentation: "@mr_augmentation"
+  preprocessing: "@preprocessing"
+  loop: "@loop"
+  gradient_checkpointing: "@gradient_checkpointing"
+  runtime: "@runtime"
+
 # The objects. Handlers and overlays can refer to them, and an overlay can change or replace them.
 network:
   _target_: monai_ext.workflows.build_autoencoder  # It passes any further arguments on to the autoencoder.
-  definition: "@autoencoder"
-  weights: "@weights"
-  quick_start: "@quick_start"
-  seed: "$@loop.seed"
-  patch_size: "@patch_size"
-  runtime: "@runtime"
+  definition: "@job::autoencoder"
+  weights: "@job::weights"
+  quick_start: "@job::quick_start"
+  seed: "$@job::loop.seed"
+  patch_size: "@job::patch_size"
+  runtime: "@job::runtime"
 network_optimizer:
-  _target_: "$@loop.optimizer"
-  params: "$@network.to(@runtime.device).parameters()"
-  lr: "$@loop.learning_rate"
+  _target_: "$lambda params, **options: @job::loop.optimizer(params, **options)"
+  params: "$@network.to(@job::runtime.device).parameters()"
+  lr: "$@job::loop.learning_rate"
 discriminator_network:
-  _target_: "$@losses.discriminator"
-  _disabled_: "$not @losses.adversarial_weight"
+  _target_: "$@job::losses.discriminator"
+  _disabled_: "$not @job::losses.adversarial_weight"
   _requires_: "@network"
 discriminator_optimizer:
-  _target_: "$@loop.optimizer"
+  _target_: "$lambda params, **options: @job::loop.optimizer(params, **options)"
   _disabled_: "$@discriminator_network is None"
-  params: "$@discriminator_network and @discriminator_network.to(@runtime.device).parameters()"
-  lr: "$@loop.learning_rate"
+  params: "$@discriminator_network and @discriminator_network.to(@job::runtime.device).parameters()"
+  lr: "$@job::loop.learning_rate"
 
 scans:
   _target_: monai_ext.workflows.list_training_scans
-  inputs: "$@datalist or @dataset_dir"
-  modality: "@modality"
-  dataset_dir: "@dataset_dir"
-  runtime: "@runtime"
+  inputs: "@job::inputs"
+  modality: "@job::modality"
+  dataset_dir: "@job::dataset_dir"
+  runtime: "@job::runtime"
 dataset:
   _target_: monai_ext.training.RandomPatches
   scans: "@scans"
-  patch_size: "@patch_size"
-  augmentation: "@augmentation"
-  mr_augmentation: "@mr_augmentation"
-  scans_in_memory: "@scans_in_memory"
-  preprocessing: "@preprocessing"
+  patch_size: "@job::patch_size"
+  augmentation: "@job::augmentation"
+  mr_augmentation: "@job::mr_augmentation"
+  scans_in_memory: "@job::scans_in_memory"
+  preprocessing: "@job::preprocessing"
   channels: "$@network.config['in_channels']"
   preprocessed_dir: "@preprocessed_dir"
 val_dataset:
   _target_: monai_ext.training.CentralPatches
   scans: "@scans"
-  size: "@validation_size"
+  size: "@job::validation_size"
   multiple: "$@network.downsampling"
-  scans_in_memory: "$max(0, @scans_in_memory - sum('training' in scan.sections for scan in @scans))"
-  preprocessing: "@preprocessing"
+  scans_in_memory: "$max(0, @job::scans_in_memory - sum('training' in scan.sections for scan in @scans))"
+  preprocessing: "@job::preprocessing"
   channels: "$@network.config['in_channels']"
   preprocessed_dir: "@preprocessed_dir"
 dataloader:
   _target_: monai_ext.training.ResumableLoader
   dataset: "@dataset"
-  batch_size: "$@loop.batch_size"
-  num_workers: "$@loop.num_workers"
-  seed: "$@loop.seed"
+  batch_size: "$@job::loop.batch_size"
+  num_workers: "$@job::loop.num_workers"
+  seed: "$@job::loop.seed"
 evaluator:
   _target_: monai_ext.training.LossEvaluator
   dataset: "@val_dataset"
@@ -204,23 +226,19 @@ trainer:
   discriminator: "@discriminator_network"
   optimizer: "@network_optimizer"
   discriminator_optimizer: "@discriminator_optimizer"
-  losses: "@losses"
+  losses: "@job::losses"
   train_data_loader: "@dataloader"
   evaluator: "@evaluator"
-  train_handlers: "$[*@loop.handlers, *(@handlers or [])]"
-  output_dir: "@output_dir"
-  runtime: "@runtime"
-  gradient_checkpointing: "@gradient_checkpointing"
-  max_steps: "$@loop.max_steps"
-  warmup_steps: "$@loop.warmup_steps"
-  lr_schedule: "$@loop.lr_schedule"
-  accumulation_steps: "$@loop.accumulation_steps"
-  checkpoint_every: "$@loop.checkpoint_every"
-  seed: "$@loop.seed"
-
-job:
-  _target_: "$@trainer.run"
-  _mode_: callable
+  train_handlers: "$[*@job::loop.handlers, *(@handlers or [])]"
+  output_dir: "@job::output_dir"
+  runtime: "@job::runtime"
+  gradient_checkpointing: "@job::gradient_checkpointing"
+  max_steps: "$@job::loop.max_steps"
+  warmup_steps: "$@job::loop.warmup_steps"
+  lr_schedule: "$@job::loop.lr_schedule"
+  accumulation_steps: "$@job::loop.accumulation_steps"
+  checkpoint_every: "$@job::loop.checkpoint_every"
+  seed: "$@job::loop.seed"
 
 initialize:
 - _target_: monai_ext.workflows.check_keys

@@ -104,32 +104,54 @@ runtime:
   compile: "@compile"
   window: "@window"
 
+# The job runs the trainer. The objects below take their settings from these arguments.
+job:
+  _target_: "$lambda **settings: @trainer.run()"
+  _mode_: callable
+  cache_dir: "@cache_dir"
+  output_dir: "@output_dir"
+  diffusion_weights: "@diffusion_weights"
+  scale_factor: "@scale_factor"
+  inputs: "$@datalist or @dataset_dir"
+  dataset_dir: "@dataset_dir"
+  modality: "@modality"
+  weights: "@weights"
+  flips: "@flips"
+  preprocessing: "@preprocessing"
+  denoiser: "@denoiser"
+  quick_start: "@quick_start"
+  scheduler: "@scheduler"
+  loss: "@loss"
+  loop: "@loop"
+  gradient_checkpointing: "@gradient_checkpointing"
+  runtime: "@runtime"
+
 # The objects. Handlers and overlays can refer to them, and an overlay can change or replace them.
 latents:
   _target_: monai_ext.workflows.TrainingLatents
-  cache_dir: "@cache_dir"
-  inputs: "$@datalist or @dataset_dir"
-  weights: "@weights"
-  modality: "@modality"
-  dataset_dir: "@dataset_dir"
-  preprocessing: "@preprocessing"
-  flips: "@flips"
-  output_dir: "@output_dir"
-  runtime: "@runtime"
+  cache_dir: "@job::cache_dir"
+  inputs: "@job::inputs"
+  weights: "@job::weights"
+  modality: "@job::modality"
+  dataset_dir: "@job::dataset_dir"
+  preprocessing: "@job::preprocessing"
+  flips: "@job::flips"
+  output_dir: "@job::output_dir"
+  runtime: "@job::runtime"
 diffusion_model:  # the denoiser with its scheduler and scale factor
   _target_: monai_ext.workflows.build_diffusion_model
   latents: "@latents"
-  denoiser: "@denoiser"
-  diffusion_weights: "@diffusion_weights"
-  scheduler: "@scheduler"
-  scale_factor: "@scale_factor"
-  quick_start: "@quick_start"
-  seed: "$@loop.seed"
+  denoiser: "@job::denoiser"
+  diffusion_weights: "@job::diffusion_weights"
+  scheduler: "@job::scheduler"
+  scale_factor: "@job::scale_factor"
+  quick_start: "@job::quick_start"
+  seed: "$@job::loop.seed"
 network: "$@diffusion_model.denoiser"  # To change it, edit `denoiser`.
 network_optimizer:
-  _target_: "$@loop.optimizer"
+  _target_: "$lambda params, **options: @job::loop.optimizer(params, **options)"
   params: "$@network.parameters()"
-  lr: "$@loop.learning_rate"
+  lr: "$@job::loop.learning_rate"
 
 dataset:  # a LatentDataset or an OnTheFlyDataset, whose latents are unscaled
   _target_: "$@latents.dataset"
@@ -142,9 +164,9 @@ val_dataset:
 dataloader:
   _target_: monai_ext.training.ResumableLoader
   dataset: "@dataset"
-  batch_size: "$@loop.batch_size"
-  num_workers: "$@loop.num_workers if @cache_dir else 0"
-  seed: "$@loop.seed"
+  batch_size: "$@job::loop.batch_size"
+  num_workers: "$@job::loop.num_workers if @job::cache_dir else 0"
+  seed: "$@job::loop.seed"
 evaluator:
   _target_: monai_ext.training.LossEvaluator
   dataset: "@val_dataset"
@@ -154,27 +176,23 @@ trainer:
   _target_: monai_ext.training.DiffusionTrainer
   model: "@diffusion_model"
   optimizer: "@network_optimizer"
-  loss: "@loss"
+  loss: "@job::loss"
   label_dropout: "@label_dropout"
   lr_decay: "@lr_decay"
-  scale_factor: "@scale_factor"
+  scale_factor: "@job::scale_factor"
   decode: "$@latents.decode"
   train_data_loader: "@dataloader"
   evaluator: "@evaluator"
-  train_handlers: "$[*@loop.handlers, *(@handlers or [])]"
-  output_dir: "@output_dir"
-  runtime: "@runtime"
-  gradient_checkpointing: "@gradient_checkpointing"
-  max_steps: "$@loop.max_steps"
-  warmup_steps: "$@loop.warmup_steps"
-  lr_schedule: "$@loop.lr_schedule"
-  accumulation_steps: "$@loop.accumulation_steps"
-  checkpoint_every: "$@loop.checkpoint_every"
-  seed: "$@loop.seed"
-
-job:
-  _target_: "$@trainer.run"
-  _mode_: callable
+  train_handlers: "$[*@job::loop.handlers, *(@handlers or [])]"
+  output_dir: "@job::output_dir"
+  runtime: "@job::runtime"
+  gradient_checkpointing: "@job::gradient_checkpointing"
+  max_steps: "$@job::loop.max_steps"
+  warmup_steps: "$@job::loop.warmup_steps"
+  lr_schedule: "$@job::loop.lr_schedule"
+  accumulation_steps: "$@job::loop.accumulation_steps"
+  checkpoint_every: "$@job::loop.checkpoint_every"
+  seed: "$@job::loop.seed"
 
 initialize:
 - _target_: monai_ext.workflows.check_keys

@@ -22,14 +22,14 @@ def effective_state_dict(network: nn.Module) -> dict[str, torch.Tensor]:
     state = dict(network.state_dict())
     for path, module in network.named_modules(remove_duplicate=False):
         prefix = f"{path}." if path else ""
-        for name, value, parts in _computed_weights(module):
-            state = {key: each for key, each in state.items() if not key.startswith(prefix + parts)}
+        for name, value, sources in _computed_weights(module):
+            state = {key: each for key, each in state.items() if not key.startswith(prefix + sources)}
             state[prefix + name] = value.detach().clone()
     return state
 
 
 def _computed_weights(module: Any) -> Iterator[tuple[str, torch.Tensor, str]]:
-    """For each weight that the module computes: its name, its value, and how the names of its parts begin."""
+    """For each weight that the module computes: its name, its value, and the prefix of the keys it is made from."""
     if parametrize.is_parametrized(module):
         for name, steps in module.parametrizations.items():
             # In training mode, a parametrization may drop entries at random or update its own state.

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 import os
 import reprlib
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 from torch import nn
 
+from monai_ext import __version__
 from monai_ext.networks.weights.effective import effective_state_dict
 from monai_ext.networks.weights.files import is_safetensors, read_file
-from monai_ext.networks.weights.state_dicts import StateDict, unwrap
+from monai_ext.networks.weights.state_dicts import RUN_ARGUMENTS, StateDict, unwrap
 from monai_ext.utils.files import atomic_path
 
 __all__: list[str] = []
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
@@ -28,16 +32,18 @@ WEIGHTS_FILE = "model.safetensors"
 _METADATA_KEY = "monai_ext"
 # In a config.json that was changed on purpose: which weights file the change is meant for.
 _EDITED_KEY = "edited_for"
+# In the weights' copy of the config. The first release didn't write it, and let config.json be edited freely.
+_RELEASE_KEY = "saved_by"
 
 
 def write_model(folder: str | os.PathLike, network: nn.Module, config: Mapping[str, Any]) -> None:
     """Write each file whole or not at all. Should only one get written, `read_model` notices."""
-    folder, text = Path(folder).expanduser(), _config_text(config)
+    folder, copy = Path(folder).expanduser(), _config_text({**config, _RELEASE_KEY: __version__})
     folder.mkdir(parents=True, exist_ok=True)
     tensors = {key: value.cpu().contiguous() for key, value in effective_state_dict(network).items()}
     with atomic_path(folder / CONFIG_FILE) as config_file, atomic_path(folder / WEIGHTS_FILE) as weights_file:
-        config_file.write_text(text, encoding="utf-8")
-        weights_file.write_bytes(safetensors.torch.save(tensors, metadata={_METADATA_KEY: text}))
+        config_file.write_text(_config_text(config), encoding="utf-8")
+        weights_file.write_bytes(safetensors.torch.save(tensors, metadata={_METADATA_KEY: copy}))
 
 
 def with_config(state: StateDict, config: Mapping[str, Any]) -> StateDict:
@@ -49,26 +55,20 @@ def with_config(state: StateDict, config: Mapping[str, Any]) -> StateDict:
 
 def read_model(path: Path) -> tuple[Any, dict[str, Any] | None]:
     """The content of a saved model or of any weights file, and the config that came with it, if one did."""
-    if not path.is_dir():
-        content = read_file(path)
-        if is_safetensors(path):
-            with safetensors.safe_open(path, "pt") as file:
-                text = (file.metadata() or {}).get(_METADATA_KEY)
-        else:
-            text = (getattr(unwrap(content, path), "_metadata", None) or {}).get(_METADATA_KEY, {}).get("config")
-        return content, _parse_config(text, path) if text else None
-
-    if not (path / WEIGHTS_FILE).is_file():
-        inside = sorted(str(file.parent) for file in path.glob(f"*/{WEIGHTS_FILE}"))
+    file = path / WEIGHTS_FILE if path.is_dir() else path
+    if path.is_dir() and not file.is_file():
+        inside = sorted(str(each.parent) for each in path.glob(f"*/{WEIGHTS_FILE}"))
         advice = f"Did you mean {' or '.join(inside)}?" if inside else "Name a saved model's folder or a weights file."
         raise FileNotFoundError(f"{path} holds no {WEIGHTS_FILE}. {advice}")
-    content, own = read_model(path / WEIGHTS_FILE)
+    content = read_file(file)
+    own = _own_config(file, content)
+    is_first_release = own is not None and own.pop(_RELEASE_KEY, None) is None
     if not (path / CONFIG_FILE).is_file():
         return content, own
     config = _parse_config((path / CONFIG_FILE).read_bytes(), path / CONFIG_FILE)
     edited_for = config.pop(_EDITED_KEY, None)
-    if own is not None and config != own:
-        _check_edit(path, config, own, edited_for)
+    if own is not None:
+        _check_pair(path, config, own, edited_for, is_first_release)
     return content, config
 
 
@@ -80,20 +80,46 @@ def check_version(found: object, known: int, source: object) -> None:
         )
 
 
-def _check_edit(folder: Path, config: Mapping[str, Any], own: Mapping[str, Any], edited_for: object) -> None:
-    """Raise unless a config that differs from the weights' own says that it is meant for these very weights."""
+def _own_config(file: Path, content: Any) -> dict[str, Any] | None:
+    """The config that a weights file carries, if any."""
+    if is_safetensors(file):
+        with safetensors.safe_open(file, "pt") as opened:
+            text = (opened.metadata() or {}).get(_METADATA_KEY)
+    else:
+        text = (getattr(unwrap(content, file), "_metadata", None) or {}).get(_METADATA_KEY, {}).get("config")
+    return _parse_config(text, file) if text else None
+
+
+def _check_pair(
+    folder: Path, config: Mapping[str, Any], own: Mapping[str, Any], edited_for: object, is_first_release: bool
+) -> None:
+    """Raise unless the folder's config is that of its weights, or an edit that is meant for them."""
+    # No save writes the arguments that say how to run a network, so they can't come from another one.
+    keys = sorted(key for key in {*config, *own} - RUN_ARGUMENTS if config.get(key, ...) != own.get(key, ...))
+    if not keys:
+        return
     checksum = hashlib.sha256((folder / WEIGHTS_FILE).read_bytes()).hexdigest()[:16]
-    if edited_for != checksum:
-        changes = "; ".join(
-            f"{key} is {reprlib.repr(config.get(key))}, not {reprlib.repr(own.get(key))}"
-            for key in sorted({*config, *own})
-            if config.get(key, ...) != own.get(key, ...)
-        )
-        raise ValueError(
-            f"{folder / CONFIG_FILE} is not the config that {WEIGHTS_FILE} was saved with: {changes}. If a save was "
-            f"interrupted or files were mixed up, delete {CONFIG_FILE}, because the weights carry their own. If you "
-            f'changed it on purpose, add "{_EDITED_KEY}": "{checksum}" to it.'
-        )
+    if edited_for == checksum:
+        return
+    changes = "; ".join(f"{key} is {reprlib.repr(config.get(key))}, not {reprlib.repr(own.get(key))}" for key in keys)
+    message = (
+        f"{folder / CONFIG_FILE} is not the config that {WEIGHTS_FILE} was saved with: {changes}. If a save was "
+        f"interrupted or files were mixed up, delete {CONFIG_FILE}, because the weights carry their own. If you "
+        f'changed it on purpose, add "{_EDITED_KEY}": "{checksum}" to it.'
+    )
+    if not (is_first_release and edited_for is None and _is_edited_by_hand(folder, config, keys)):
+        raise ValueError(message)
+    logger.warning("%s It looks edited by hand, so it is used.", message)
+
+
+def _is_edited_by_hand(folder: Path, config: Mapping[str, Any], changed: Sequence[str]) -> bool:
+    """Whether a config that has these keys `changed` can be told from one that another save has left behind."""
+    # The first two only set the defaults and the warnings of sampling, and no training leaves out the autoencoder.
+    if all(key in ("example", "modalities") or (key == "autoencoder_id" and not config.get(key)) for key in changed):
+        return True
+    file = folder / CONFIG_FILE
+    is_as_saved = file.read_bytes().splitlines() == _config_text(config).encode().splitlines()
+    return not is_as_saved and file.stat().st_mtime_ns > (folder / WEIGHTS_FILE).stat().st_mtime_ns
 
 
 def _config_text(config: Mapping[str, Any]) -> str:

@@ -18,6 +18,19 @@ StateDict = Mapping[str, torch.Tensor]
 
 # Constructor arguments that change the numbers, but leave no trace in the weights' names and shapes.
 HIDDEN_ARGUMENTS = ("norm_num_groups", "norm_eps", "use_convtranspose")
+# The autoencoder's constructor arguments that say how to run it. They are no part of a saved architecture.
+RUN_ARGUMENTS = frozenset(
+    (
+        "num_splits",
+        "dim_split",
+        "max_memory",
+        "scratch_dir",
+        "use_checkpointing",
+        "norm_float16",
+        "print_info",
+        "save_mem",
+    )
+)
 
 _WRAPPERS = ("unet_state_dict", "controlnet_state_dict", "state_dict", "model")
 # Path components that wrappers add: DistributedDataParallel, torch.compile, and the nesting of convolutions.
