@@ -121,9 +121,10 @@ def test_what_shapes_cannot_tell_is_asked_for(given, asked, peer, tmp_path):
     [
         ("maisi-v1", "NV-Generate-CT", "autoencoder_v1.pt", IMAGE),
         ("maisi-mask", "NV-Generate-CT", "mask_generation_autoencoder.pt", {**MASK, "use_convtranspose": True}),
-        pytest.param("maisi-v2", "NV-Generate-MR", "autoencoder_v2.pt", IMAGE, marks=pytest.mark.slow),
+        ("maisi-v2", "NV-Generate-MR", "autoencoder_v2.pt", IMAGE),
     ],
 )
+@pytest.mark.slow
 def test_published_names_need_no_arguments(name, repository, file, config, hub):
     peer = monai_network(**config)
     hub(repository, file, peer.state_dict())

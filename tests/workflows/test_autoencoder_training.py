@@ -90,6 +90,7 @@ def test_warm_up_curves_and_pictures(run, tmp_path, capsys):
     assert folder == tmp_path / "autoencoder"
 
 
+@pytest.mark.slow
 def test_the_best_model_is_kept_beside_the_latest_across_a_resume(run, tmp_path):
     def spoil(engine):
         engine.recipe.autoencoder.decoder.blocks[-1].conv.conv.bias.data += 10
@@ -108,7 +109,8 @@ def test_the_best_model_is_kept_beside_the_latest_across_a_resume(run, tmp_path)
     assert losses[-1] > 5 * min(losses)
 
 
-@pytest.mark.parametrize("precision", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.slow
 def test_a_killed_run_ends_with_the_same_weights(precision, run, tmp_path):
     run = partial(run, losses=ADVERSARIAL, runtime=Runtime(precision=precision))
     options = {"checkpoint_every": 2, "warmup_steps": 4, "accumulation_steps": 2}

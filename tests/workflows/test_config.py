@@ -125,6 +125,7 @@ def test_a_copy_never_overwrites_an_edit(tmp_path):
     assert (tmp_path / "configs/encode.yaml").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_monai_verifies_and_exports_the_network(tmp_path):
     files = {"config_file": str(CONFIGS / "inference.yaml"), "meta_file": str(CONFIGS / "metadata.json")}
     reference = saved_autoencoder(tmp_path)

@@ -78,6 +78,7 @@ def test_what_the_denoiser_is_given_and_what_it_is_to_predict(kind):
 
 
 @pytest.mark.parametrize("scheduler", ["rflow", "ddpm"])
+@pytest.mark.slow
 def test_the_cache_and_encoding_on_the_fly_give_the_same_losses(scheduler, datalist, cache, tmp_path, monkeypatch):
     cached, live = AfterStep(), AfterStep()
     run = partial(train_diffusion, denoiser=partial(tiny.DENOISER, **tiny.REGIONS), scheduler=scheduler)
@@ -107,6 +108,7 @@ def test_validation_draws_the_same_noise_every_time(run, tmp_path):
     assert first == second
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_with_the_same_weights_checkpointed_or_not(run, tmp_path):
     whole = run(tmp_path / "whole", loop(5, checkpoint_every=2))
     with pytest.raises(KeyboardInterrupt):

@@ -26,6 +26,7 @@ def open_with_monai(path, key):
     return torch.load(path, weights_only=True), parser.get_parsed_content(key)
 
 
+@pytest.mark.slow
 def test_the_three_exports_give_the_same_scan_in_monais_classes(tmp_path):
     model = diffusion_model()
     vae = tiny.AUTOENCODER(num_res_blocks=[0, 1, 1], norm_eps=1e-3)

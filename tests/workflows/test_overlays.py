@@ -64,7 +64,9 @@ def sigterm_after(step):
     return tiny.AfterStep(lambda engine: engine.state.iteration == step and os.kill(os.getpid(), signal.SIGTERM))
 
 
-@pytest.mark.parametrize("config", ["train", "train_diffusion", "train_controlnet"])
+@pytest.mark.parametrize(
+    "config", ["train", "train_diffusion", pytest.param("train_controlnet", marks=pytest.mark.slow)]
+)
 def test_the_ids_name_the_objects_that_train(config, datalist, cache, tmp_path):
     keys = inputs_of(config, datalist, cache)
     saver = {"_target_": "CheckpointSaver", "save_dir": "@output_dir", "save_final": True, "final_filename": "last.pt"}
@@ -87,16 +89,14 @@ def test_the_ids_name_the_objects_that_train(config, datalist, cache, tmp_path):
     ("handlers", "factors"),
     [
         (scheduler("StepLR", step_size=1, gamma=0.5), [1, 0.5, 0.25, 0.125, 0.0625]),
-        pytest.param(
-            scheduler("StepLR", epoch_level=True, step_size=1, gamma=0.5), [1, 1, 1, 0.5, 0.5], marks=pytest.mark.slow
-        ),
-        pytest.param(
+        (scheduler("StepLR", epoch_level=True, step_size=1, gamma=0.5), [1, 1, 1, 0.5, 0.5]),
+        (
             scheduler("ReduceLROnPlateau", patience=1, factor=0.5, handler={"step_transform": "$lambda engine: 1.0"}),
             [1, 1, 1, 0.5, 0.5],
-            marks=pytest.mark.slow,
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_scheduler_of_the_users_sets_the_rate_and_resumes_after_sigterm(handlers, factors, build, tmp_path):
     def trainer(**keys):
         return build(handlers=handlers, max_steps=5, lr_schedule="$lambda step: 7.0", **keys)("trainer")
@@ -113,6 +113,7 @@ def test_a_scheduler_of_the_users_sets_the_rate_and_resumes_after_sigterm(handle
     torch.testing.assert_close(saved_weights(resumed), saved_weights(whole), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_holds_the_step_that_a_scheduler_took_at_its_end(build, tmp_path):
     def trainer():
         handlers = scheduler("StepLR", epoch_level=True, step_size=1, gamma=0.5)
@@ -293,6 +294,7 @@ def test_flash_attention_is_obeyed_on_a_cpu_and_changes_no_result(cache, tmp_pat
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.slow
 def test_a_dataset_that_scales_its_latents_gives_the_same_losses_and_resumes(cache, tmp_path):
     own = {"_target_": "monai_ext.data.LatentDataset", "cache_dir": "@cache_dir", "section": "training"}
     for name, steps, keys in (("packaged", 2, {}), ("own", 1, {"dataset": own}), ("own", 2, {"dataset": own})):

@@ -85,6 +85,7 @@ def test_contrasts_are_trained_on_alone_or_together(channels, contrasts, tmp_pat
     assert len(list((tmp_path / "preprocessed").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_the_preprocessing_keys_and_contrasts_reach_the_diffusion_model(contrasts, tmp_path):
     keys = {"datalist": contrasts[0], "output_dir": tmp_path, "intensity_range": [0, 1000], "pad_to": 40}
     patch = start("train+tiny", **keys, patch_size=40, augmentation=[]).parser.get_parsed_content("dataset")[1]["image"]

@@ -75,6 +75,7 @@ def test_the_augmentation_varies_a_ct_without_doubling_it(size, datalist):
     assert 1.03 < ratios.max() < 1.2
 
 
+@pytest.mark.slow
 def test_the_whole_path(datalist, tmp_path):
     weights, common = tmp_path / "autoencoder", {"output_dir": tmp_path, "max_steps": 1}
     replaced = {
