@@ -68,8 +68,9 @@ class DiffusionModel(nn.Module):
         super().__init__()
         self.definitions = {"denoiser": denoiser, "scheduler": scheduler}
         self.denoiser = build_network(denoiser, device)
+        noise_scheduler: Any = class_of(scheduler)(**arguments_of(scheduler))
         # In the inferer, because RFlowScheduler never initialises itself as a Module, and so can't be a submodule.
-        self.inferer: Any = DiffusionInferer(class_of(scheduler)(**arguments_of(scheduler)))
+        self.inferer: Any = DiffusionInferer(noise_scheduler)
         self.register_buffer("scale_factor", torch.ones((), device=device))
         self.autoencoder_id: str | None = None
         self.modalities: list[str] = []

@@ -42,6 +42,14 @@ def test_a_scan_is_preprocessed_once_and_a_patch_cannot_change_it(tmp_path, monk
     torch.testing.assert_close(middle, expected[:, 12:20, 12:20, 12:20])
 
 
+def test_the_store_can_be_deleted_while_it_is_used(tmp_path):
+    expected, dataset = write(tmp_path / "a.nii", 0), patches(tmp_path)
+    for _ in range(2):
+        torch.testing.assert_close([dataset[0]["image"], dataset[0]["image"]], [expected] * 2)
+        assert len(os.listdir(tmp_path / "store")) == 1
+        shutil.rmtree(tmp_path / "store")
+
+
 def test_the_store_follows_the_scan_its_modality_and_the_preprocessing(tmp_path):
     write(tmp_path / "a.nii", 0)
     dataset, before = patches(tmp_path), (tmp_path / "a.nii").stat()
