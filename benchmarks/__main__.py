@@ -12,6 +12,7 @@ import torch
 
 SECTIONS = [
     "gpu",
+    "gpu_compiled",
     "inference",
     "scaling",
     "training",

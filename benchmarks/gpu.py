@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from itertools import product
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -13,7 +14,8 @@ from benchmarks.harness import Row, measure_here
 from benchmarks.work import BASELINE, OURS, compare, prepare
 from monai_ext.workflows.measurement import Figures
 
-LARGE, CUBE = (256, 256, 128), (128, 128, 128)
+LARGEST, LARGE, CUBE = (512, 512, 768), (256, 256, 128), (128, 128, 128)
+SECONDS_IN_16_GB = {True: 9, False: 14}  # With Triton, and without.
 
 
 class Case(NamedTuple):
@@ -44,11 +46,11 @@ CASES = [
 PEER: dict[str, Any] = BASELINE | {"norm_float16": True}
 
 
-def measure(device: str, step: str, size: tuple[int, int, int], settings: dict[str, Any], repeats: int = 3) -> Figures:
+def measure(device: str, step: str, size: tuple[int, int, int], settings: dict[str, Any]) -> Figures:
     """In this process, because the allocator's count of the peak doesn't depend on what ran before."""
     work = prepare(device, step, size, settings, torch.float16)
     work()  # cuDNN chooses its algorithms.
-    return measure_here(work, repeats)
+    return measure_here(work, repeats=3)
 
 
 def run(device: str) -> Iterator[Row]:
@@ -65,8 +67,10 @@ def run(device: str) -> Iterator[Row]:
             )
 
     budget = min(16 * 10**9, int(0.8 * torch.cuda.mem_get_info(device)[1]))
-    for step in ("encode", "decode"):
-        ours = measure(device, step, (512, 512, 768), OURS | {"max_memory": budget}, repeats=1)
-        work = f"{step} 512×512×768 in {budget / 1e9:.0f} GB"
+    for step, (triton, seconds) in product(("encode", "decode"), SECONDS_IN_16_GB.items()):
+        with mock.patch.dict(os.environ, MONAI_EXT_KERNELS=str(int(triton))):
+            ours = measure_here(prepare(device, step, LARGEST, OURS | {"max_memory": budget}, torch.float16))
+        work = f"{step} 512×512×768 in {budget / 1e9:.0f} GB{'' if triton else ', without Triton'}"
         yield Row(work, "peak, beside the budget", ours.peak / 1e6, budget / 1e6, "MB", at_most=1)
-        yield Row(work, "time, beside the 9 s allowed on an H100", ours.seconds, 9, "s")
+        on_h100 = any(name in torch.cuda.get_device_name(device) for name in ("H100", "H200"))
+        yield Row(work, "time, beside the bound for an H100", ours.seconds, seconds, "s", 1 if on_h100 else None)

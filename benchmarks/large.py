@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.harness import Row, measure_here
 from benchmarks.work import MAISI
-from monai_ext.execution import dispatch, planner
+from monai_ext.execution import passes, planner
 from monai_ext.networks import AutoencoderKlMaisi
 
 SIZE, BUDGET, ROOM = (512, 512, 128), 6 * 10**9, 14 * 10**9
@@ -36,7 +36,7 @@ def run(device: str) -> Iterator[Row]:
         yield Row(name, "peak, beside the budget", ours.peak / 1e6, BUDGET / 1e6, "MB", at_most=1)
         yield Row(name, "estimate, beside the peak", estimate.peak / 1e6, ours.peak / 1e6, "MB", at_most=1.15)
         yield Row(name, "scratch, beside the budget", estimate.scratch / 1e6, BUDGET / 1e6, "MB", at_most=0)
-        with mock.patch.object(dispatch, "plan_pass", without_recomputation):
+        with mock.patch.object(passes, "plan_pass", without_recomputation):
             peer = measure_here(work)
         yield Row(name, "time, beside offloading", ours.seconds, peer.seconds, "s")
         distance = float((results[0] - results[1]).abs().max() / results[1].abs().max())

@@ -4,7 +4,7 @@ import math
 import random
 from unittest import mock
 
-from monai_ext.execution import dispatch, planner
+from monai_ext.execution import passes, planner
 from monai_ext.execution.costs import Costs
 
 
@@ -21,4 +21,4 @@ def random_plans(seed, offload=None):
         with mock.patch.object(Costs, "options", priced):
             return planner._Search(request, math.inf, offload=offload or draw.random() < 0.6).run()
 
-    return mock.patch.object(dispatch, "plan_pass", plan)
+    return mock.patch.object(passes, "plan_pass", plan)

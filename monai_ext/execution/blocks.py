@@ -13,7 +13,11 @@ from torch import Tensor, nn
 from monai_ext.execution.graph import Step
 from monai_ext.ops.stage import Weights
 
-_replacement: ContextVar[tuple[nn.Module, Callable[[Tensor], Tensor]] | None] = ContextVar("forward", default=None)
+Forward = Callable[[Tensor], Tensor]
+Replacement = Callable[[Tensor, Forward], Tensor]
+"""Takes a block's input and the block's own `forward`."""
+
+_replaced: ContextVar[tuple[nn.Module, Replacement] | None] = ContextVar("replaced", default=None)
 
 
 class Block(NamedTuple):
@@ -60,38 +64,37 @@ class Network(NamedTuple):
     largest: int
 
 
+def group_into_runs(blocks: list[Block]) -> list[list[Block]]:
+    """Join the neighbouring blocks that have steps and that nobody observes. Every other block is a run of its own."""
+    runs: list[list[Block]] = []
+    for block in blocks:
+        if runs and all(each.steps and not each.observed for each in (block, runs[-1][0])):
+            runs[-1].append(block)
+        else:
+            runs.append([block])
+    return runs
+
+
 def fusable(forward: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Tensor], Tensor]:
-    """Decorate a block's `forward`, so that `call_fused` can put the engine in its place."""
+    """Decorate a block's `forward`, so that `call_replaced` can put the engine in its place."""
 
     @functools.wraps(forward)
     def dispatch(self: nn.Module, x: Tensor) -> Tensor:
-        replacement = None if torch.compiler.is_compiling() else _replacement.get()
-        return replacement[1](x) if replacement is not None and replacement[0] is self else forward(self, x)
+        replaced = None if torch.compiler.is_compiling() else _replaced.get()
+        if replaced is None or replaced[0] is not self:
+            return forward(self, x)
+        return replaced[1](x, functools.partial(forward, self))
 
     return dispatch
 
 
-def call_fused(block: Block, run: Callable[[Tensor], Tensor], x: Tensor, *, required: bool) -> Tensor:
-    """Call a block with `run` in place of its `forward`. PyTorch serves its hooks, and other threads aren't affected.
-
-    Raises:
-        ValueError: if `run` is `required`, but a wrapper around the block's `forward` never got to it.
-    """
-    (module,), reached = block.modules, False
-
-    def forward(x: Tensor) -> Tensor:
-        nonlocal reached
-        reached = True
-        return run(x)
-
-    token = _replacement.set((module, forward))
+def call_replaced(module: nn.Module, replacement: Replacement, x: Tensor) -> Tensor:
+    """Call a block with another function as its `forward`. PyTorch serves its hooks; other threads aren't affected."""
+    token = _replaced.set((module, replacement))
     try:
-        x = module(x)
+        return module(x)
     finally:
-        _replacement.reset(token)
-    if required and not reached:
-        raise refusal(f"{block.name} has had its forward method replaced")
-    return x
+        _replaced.reset(token)
 
 
 def refusal(edit: str) -> ValueError:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from monai_ext.execution.boxes import Worker
 from monai_ext.execution.graph import Attention, Graph, Step
-from monai_ext.execution.inference import Inference
+from monai_ext.execution.inference import Inference, Schedule
 from monai_ext.execution.offload import Store
 from monai_ext.execution.planner import Request, plan_pass
 from monai_ext.execution.progress import Progress
@@ -28,10 +28,12 @@ def run_compiled(
     """Inference on one device, without a memory budget."""
     words, integers, floats = [], [], []
     for operation, source, residual in steps:
-        is_stage = isinstance(operation, Stage)
-        words.append(operation.kind.value if isinstance(operation, Stage) else _ATTENTION)
-        floats.append(operation.eps if isinstance(operation, Stage) else operation.scale)
-        norm = [operation[3], int(operation[5])] if is_stage else [0, 0]  # type: ignore[misc]
+        if isinstance(operation, Stage):
+            word, number, norm = operation.kind.value, operation.eps, [operation.groups, int(operation.silu)]
+        else:
+            word, number, norm = _ATTENTION, operation.scale, [0, 0]
+        words.append(word)
+        floats.append(number)
         integers += [source, -1 if residual is None else residual, operation.in_channels, operation.out_channels, *norm]
     tensors = [tensor for own in weights if own is not None for tensor in own if tensor is not None]
     return _run(x, tensors, " ".join(words), integers, floats, dtype, slabs)
@@ -62,7 +64,7 @@ def _run(
     dtype: torch.dtype,
     slabs: int,
 ) -> Tensor:
-    graph, remaining = Graph(_steps(words, integers, floats), tuple(x.shape), 0, (0, x.shape[2])), iter(tensors)
+    graph, remaining = Graph.whole(_steps(words, integers, floats), x.shape), iter(tensors)
     weights = [
         Weights(*[next(remaining) for _ in range(4 if operation.groups else 2)])
         if isinstance(operation, Stage)
@@ -72,10 +74,9 @@ def _run(
     request = Request((graph,), choose_backend(dtype, x.device, x.ndim - 2).backend, slabs)
     plan = plan_pass(request)
     assert plan is not None
-    store = Store(0, x.device, request.axis, None)
-    inference = Inference(Worker(graph, request.backend, None, slabs), weights, request.axis, store, last=True)
-    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-        return inference.run(plan.sweeps[0], x, Progress()).contiguous()
+    schedule = Schedule(plan.sweeps[0], request.axis, Store(0, x.device, request.axis, None))
+    inference = Inference(Worker(graph, request.backend, None, slabs), weights, schedule, last=True)
+    return inference.run(x, Progress()).contiguous()
 
 
 @_run.register_fake

@@ -51,16 +51,13 @@ class Costs:
     """
 
     def __init__(self, graph: Graph, backend: Backend, axis: int, slabs: int, first: bool, last: bool) -> None:
-        self.graph, self.backend, self.axis, self.slabs, self.first, self.last = (
-            graph,
-            backend,
-            axis,
-            slabs,
-            first,
-            last,
-        )
+        self.graph, self.backend, self.axis, self.slabs = graph, backend, axis, slabs
+        self.first, self.last = first, last
         self.sizes = [graph.elements(i) * backend.dtype.itemsize for i in range(graph.output + 1)]
         self._lengths = [shape[axis + 2] for shape in graph.largest_shares]
+        # Slabs shrink somewhat with the volume, or they would outweigh the activations of a small one.
+        largest = max(self.sizes) // backend.dtype.itemsize
+        self._slab_elements = min(max(largest // 8, backend.slab_elements // 4), backend.slab_elements)
         self._stages: dict[tuple[int, int, int], _StageCost] = {}
 
     def options(self, sweep: Sweep, kept: Mapping[int, Place], thinnest_only: bool = False) -> Iterator[Option]:
@@ -82,13 +79,15 @@ class Costs:
         planes = {
             i: len(slab.new) for i, slab in first_slabs(graph, sweep.computed, unit).items() if i in sweep.computed
         }
-        in_place = len(planes) == 1 and {sweep.place, *(kept[i] for i in sweep.sources)} == {Place.DEVICE}
+        # A CPU's kernels cut a box up further, so a sweep that has no buffers needs no slabs there.
+        places = {sweep.place, *(kept[i] for i in sweep.sources)}
+        unbuffered = self.backend.device.type == "cpu" and len(planes) == 1 and places == {Place.DEVICE}
         elements = max(graph.elements(i) // self._lengths[i] * count for i, count in planes.items())
         factors = [max(TILE // max(planes.values()), 1)]
         while unit * factors[-1] < self._lengths[target]:
             factor = 2 * factors[-1]
-            small = elements * factor <= self.backend.slab_elements or min(planes.values()) * factor <= _GOOD_THICKNESS
-            if not (in_place or small) or (self.slabs > 1 and unit * factor * self.slabs > self._lengths[target]):
+            small = elements * factor <= self._slab_elements or min(planes.values()) * factor <= _GOOD_THICKNESS
+            if not (unbuffered or small) or (self.slabs > 1 and unit * factor * self.slabs > self._lengths[target]):
                 break
             factors.append(factor)
         return [unit * factor for factor in reversed(factors)]

@@ -71,6 +71,11 @@ class Graph:
     dim: int
     edges: tuple[int, ...]
 
+    @staticmethod
+    def whole(steps: tuple[Step, ...], shape: Sequence[int]) -> Graph:
+        """The graph for a volume that isn't shared."""
+        return Graph(steps, tuple(shape), 0, (0, shape[2]))
+
     @cached_property
     def shapes(self) -> list[tuple[int, ...]]:
         """The shape of each whole activation."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from monai_ext.execution.attention import attend
@@ -17,6 +19,14 @@ from monai_ext.ops.geometry import Region, ceil_div, voxels, with_planes
 from monai_ext.ops.memory import trim_heap
 from monai_ext.ops.norm import Norm
 from monai_ext.ops.stage import Weights
+
+
+class Schedule(NamedTuple):
+    """One graph's part of a plan: its sweeps, the spatial axis that they walk along, and where they offload to."""
+
+    sweeps: Sequence[Sweep]
+    axis: int
+    store: Store
 
 
 class _Buffer:
@@ -47,21 +57,25 @@ class Inference:
     Args:
         worker: this process.
         weights: the parameters of each step.
-        axis: the spatial axis that sweeps walk along.
-        store: makes the activations that are offloaded.
+        schedule: how the graph is computed.
         last: whether the graph's output leaves the network.
     """
 
-    def __init__(self, worker: Worker, weights: Sequence[Weights | None], axis: int, store: Store, last: bool) -> None:
-        self.worker, self.graph, self.axis, self.store, self.last = worker, worker.graph, axis, store, last
+    def __init__(self, worker: Worker, weights: Sequence[Weights | None], schedule: Schedule, last: bool) -> None:
+        self.worker, self.graph, self.last = worker, worker.graph, last
+        self.sweeps, self.axis, self.store = schedule
         self.weights = {index: own for index, own in enumerate(weights, 1) if own is not None}
         self.kept: dict[int, Part] = {}
         self.resident: set[int] = set()  # The stages' results that are or were kept on the device.
         self.moments: dict[int, Tensor] = {}
 
-    def run(self, sweeps: Sequence[Sweep], x: Tensor, progress: Progress) -> Tensor:
+    def run(self, x: Tensor, progress: Progress) -> Tensor:
         """The graph's output, for this rank's share `x` of its input."""
-        self.kept[0] = Part(x, self.worker.share(0))
+        with torch.no_grad(), torch.autocast(self.worker.backend.device.type, enabled=False):
+            return self._run(x, progress)  # The back end has autocast's type already.
+
+    def _run(self, x: Tensor, progress: Progress) -> Tensor:
+        sweeps, self.kept[0] = self.sweeps, Part(x, self.worker.share(0))
         stretches = progress.divide([sweep.seconds for sweep in sweeps])
         for sweep, following, stretch in zip(sweeps, [*sweeps[1:], None], stretches, strict=True):
             if isinstance(self.graph.step(sweep.target).operation, Attention):

@@ -53,11 +53,6 @@ class Settings:
         group = self.spatial_group
         return group if group is not None and self.num_splits > 1 and group.size() > 1 else None
 
-    @property
-    def forbids_whole_volumes(self) -> bool:
-        """Whether ranks or a budget rule out calling a layer as a module, which would need its whole input."""
-        return self.group is not None or self.max_memory is not None
-
     def check_group(self) -> None:
         if self.group is not None and self.num_splits < self.group.size():
             raise ValueError(

@@ -43,9 +43,9 @@ def run_with_gradients(
                     values[i] = _Stage.apply(worker, i, leaves, moments, residual, x, *weights[i - 1] or ())
         return values[activations[-1]]
 
-    moments, first = None, 1
+    moments, activations = None, range(1)
     for block in blocks:
-        activations = range(first, first := first + len(block.steps))
+        activations = range(activations.stop, activations.stop + len(block.steps))
         if checkpoints and block.checkpoints:
             x, moments = checkpoint(run_block, activations, x, moments, use_reentrant=False, preserve_rng_state=False)
         else:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from monai_ext.execution import modes
 from monai_ext.execution.blocks import Network
-from monai_ext.execution.dispatch import Pass
+from monai_ext.execution.dispatch import run_pass
+from monai_ext.execution.passes import Pass
 from monai_ext.execution.settings import Settings
 from monai_ext.networks.arguments import check_shape, check_type
 from monai_ext.networks.blocks import LayerFactory, MaisiAttentionBlock, MaisiResample, MaisiResBlock
@@ -81,17 +82,13 @@ class BlockSequence(nn.Module):
         super().__init__()
         self.blocks = nn.ModuleList(blocks)
         self.execution = execution
-        self.in_channels, self.latent_channels, self.stride, self.largest = (
-            in_channels,
-            latent_channels,
-            stride,
-            largest,
-        )
+        self.in_channels, self.latent_channels = in_channels, latent_channels
+        self.stride, self.largest = stride, largest
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.check_input(x)
         if not modes.capturing():
-            return self.make_pass(x.shape).run(x)
+            return run_pass(self.make_pass(x.shape), x)
         for block in self.blocks:
             x = block(x)
         return x

@@ -50,6 +50,7 @@ class Norm:
 
     Attributes:
         mean: `[N, C]`, contiguous, in float32 (in float64 for such activations). It is the mean of the channel's group.
+        rstd: one over the standard deviation of the channel's group, in the same form.
         scale: the factor for each channel, in the same form.
         shift: the term for each channel, in the same form.
     """
@@ -62,9 +63,8 @@ class Norm:
         self._weight = weights.norm_weight.view(stage.groups, -1)
         scale = self._rstd * self._weight
         shift = weights.norm_bias.view(stage.groups, -1) - mean * scale
-        self.mean, self.scale, self.shift = (
-            torch.stack([mean.expand_as(scale), scale, shift]).flatten(2).to(wide(dtype))
-        )
+        factors = torch.stack([mean.expand_as(scale), self._rstd.expand_as(scale), scale, shift])
+        self.mean, self.rstd, self.scale, self.shift = factors.flatten(2).to(wide(dtype))
 
     def backward(self, sums: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Finish the norm's backward pass, given `Backend.norm_sums_` summed over the whole volume.

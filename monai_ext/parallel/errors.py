@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
+
+failure = threading.Event()
+"""Set once this process has broken off work that other ranks may still be doing. Its groups are then left alone."""
 
 
 class RankError(RuntimeError):
@@ -14,10 +18,21 @@ class RankError(RuntimeError):
 
 
 @contextmanager
+def noting_failure() -> Iterator[None]:
+    """Set `failure` if anything ends the body early, an interrupt included."""
+    try:
+        yield
+    except BaseException:
+        failure.set()
+        raise
+
+
+@contextmanager
 def communicating() -> Iterator[None]:
     """Explain a failed exchange, which backends report in terms of sockets. The group can't go on after it."""
     try:
-        yield
+        with noting_failure():
+            yield
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from monai_ext.parallel.errors import RankError, communicating
+from monai_ext.parallel.errors import RankError, communicating, failure
 
 logger = logging.getLogger(__name__)
 
@@ -96,9 +96,9 @@ class Layout:
         except Exception as error:
             _gather(str(error) or type(error).__name__, self._group_messages)
             raise
-        for shard, failure in enumerate(_gather(None, self._group_messages)):
-            if failure is not None:
-                raise RankError(f"On rank {self.replica * self.ranks_per_volume + shard}: {failure}")
+        for shard, reason in enumerate(_gather(None, self._group_messages)):
+            if reason is not None:
+                raise RankError(f"On rank {self.replica * self.ranks_per_volume + shard}: {reason}")
 
 
 def _gather(value: T, group: dist.ProcessGroup | None) -> list[T]:
@@ -136,7 +136,8 @@ def _leave() -> None:
     Over NCCL, destroying a group is a collective. After a failure it can hang, and the other ranks would then wait for
     this one. If it just exits, they see its connections close.
     """
-    if not dist.is_initialized() or hasattr(sys, "last_value"):  # Python sets that for an uncaught exception.
+    # Python sets `last_value` for an exception that nothing has caught.
+    if not dist.is_initialized() or failure.is_set() or hasattr(sys, "last_value"):
         return
     # An exit status can't be seen from here, so a rank that has failed is known by the others not leaving with it.
     store, deadline = dist.distributed_c10d._get_default_store(), time.monotonic() + _LEAVING_SECONDS

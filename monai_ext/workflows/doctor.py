@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from monai_ext import __version__
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.networks.weights.infer_config import IMAGE_CONFIG
+from monai_ext.ops.geometry import crop_like
 from monai_ext.ops.select import choose_backend
 from monai_ext.workflows.measurement import measure_call
 from monai_ext.workflows.runtime import Runtime
@@ -83,7 +84,8 @@ def _results(network: nn.Module, x: Tensor) -> dict[str, Tensor]:
     with torch.no_grad():
         mu = network.encode(x)[0]  # type: ignore[operator]
         results = {"latent": mu, "image": network.decode(mu)}  # type: ignore[operator]
-    loss = (network.reconstruct(x).float() - x).square().mean()  # type: ignore[operator]
+    image = network.reconstruct(x).float()  # type: ignore[operator]
+    loss = (image - crop_like(x, image)).square().mean()
     grads = torch.autograd.grad(loss, list(network.parameters()), allow_unused=True)
     return results | {"gradients": torch.cat([grad.flatten() for grad in grads if grad is not None])}
 

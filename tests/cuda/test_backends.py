@@ -7,9 +7,9 @@ from monai_ext.ops.cuda import choice
 from monai_ext.ops.cuda.lean import LeanBackend
 from monai_ext.ops.geometry import ConvKind
 from monai_ext.ops.memory import empty
-from monai_ext.ops.norm import merge_moments
+from monai_ext.ops.norm import Norm, merge_moments
 from monai_ext.ops.select import choose_backend
-from monai_ext.ops.stage import Stage
+from monai_ext.ops.stage import Stage, Weights
 from tests.ops.contract import STAGES, check_stage, stage_id
 from tests.reference import assert_equal
 
@@ -42,6 +42,15 @@ def test_lean_contract_in_float64(stage, size):
 @pytest.mark.parametrize("stage", STAGES, ids=stage_id)
 def test_lean_contract_on_a_gpu(stage, dtype, tolerance, cuda):
     check_stage(LeanBackend(dtype, cuda), stage, (9, 3, 4), tolerance)
+
+
+@pytest.mark.parametrize(("spread", "size"), [(300, 100), (0.01, 1e-5)])
+def test_lean_gradients_keep_their_range_in_float16(spread, size):
+    x, grad = (torch.randn(2, 1, 4, 8, 8, 8) * torch.tensor([spread, size]).view(2, 1, 1, 1, 1, 1)).half()
+    backend, stage = LeanBackend(torch.float16, CPU), Stage(ConvKind.SAME, 4, 4, 4, 1e-9)
+    norm = Norm(stage, Weights(x, x, torch.ones(4), torch.zeros(4)), merge_moments(backend.moments(x), 3), x.dtype)
+    expected = ((x.double() - x.double().mean((2, 3, 4), keepdim=True)) * grad).sum((2, 3, 4))
+    assert_equal(backend.norm_sums_(x, grad, norm)[1], expected, 1e-2)
 
 
 @pytest.mark.parametrize("stage", [*STAGES, MORE_CHANNELS_THAN_A_TILE], ids=stage_id)

@@ -14,6 +14,7 @@ OTHER_SIZES = [
     Case("decode", (384, 320, 224), 2.0, 0.65),
     Case("encode", (156, 212, 100), 2.2, 1.0),
     Case("decode", (156, 212, 100), 2.0, 0.65),
+    Case("decode", (128, 128, 128), 2.0, 0.65),
 ]
 
 
@@ -65,13 +66,12 @@ def estimate(step, size, **settings):
         return network.estimate_memory((1, 1, *size) if step == "encode" else (1, 4, *(n // 4 for n in size)), step)
 
 
-@pytest.mark.parametrize(("triton", "seconds"), [(True, 9), (False, 14)])
 @pytest.mark.parametrize("step", ["encode", "decode"])
-def test_the_largest_ct_in_16_gb(step, triton, seconds, model, monkeypatch):
-    counted = model(step, (512, 512, 768), triton, max_memory="16GB")
-    monkeypatch.setenv("MONAI_EXT_KERNELS", str(int(triton)))
+def test_the_largest_ct_in_16_gb(step, model):
+    """Counting it without Triton takes many minutes, so that is left to `python -m tests.cuda.model budgets`."""
+    counted = model(step, (512, 512, 768), max_memory="16GB")
     expected = estimate(step, (512, 512, 768), max_memory="16GB")
-    assert counted.seconds <= seconds and counted.link == expected.scratch == 0
+    assert counted.seconds <= 9 and counted.link == expected.scratch == 0
     assert counted.peak < expected.peak <= min(16e9, 1.15 * counted.peak)
 
 

@@ -29,10 +29,12 @@ TINY = {**SMALL, "num_res_blocks": (1, 1), "num_channels": (16, 32), "attention_
 @pytest.fixture(params=["0", "1"], ids=["lean", "triton"])
 def kernels(request, cuda, monkeypatch):
     monkeypatch.setenv("MONAI_EXT_KERNELS", request.param)
+    if PRETENDS:  # The check at first use has its own tests, and is slow in the interpreter.
+        monkeypatch.setattr("monai_ext.ops.cuda.choice._failure", lambda backend: None)
 
 
 def test_float32_equals_float64(kernels, cuda):
-    network, x = build(TINY, num_splits=2, use_checkpointing=True), volume(1, 1, 9, 4, 5)
+    network, x = build(TINY, num_splits=2, use_checkpointing=True), volume(1, 1, 9, 4, 3)
     expected = differentiate(exact_twin(network), x)
     assert_same_pass(differentiate(network.to(cuda), x), expected)
     with torch.no_grad():
@@ -43,7 +45,7 @@ def test_float32_equals_float64(kernels, cuda):
 def test_sixteen_bits_are_at_most_twice_as_far_off_as_monais(dtype, kernels, cuda, request):
     if PRETENDS and dtype == torch.bfloat16 and "triton" in request.node.name:
         pytest.skip("Triton's interpreter cuts bfloat16 off instead of rounding it")
-    network, x = build(TINY), volume(1, 1, 10, 6, 6)
+    network, x = build(TINY), volume(1, 1, 6, 6, 4)
     expected, distances = differentiate(exact_twin(network), x), []
     for model in (monai_twin(network, norm_float16=dtype == torch.float16), network):
         with torch.autocast("cuda", dtype):
@@ -102,14 +104,17 @@ def test_compiled_inference(cuda):
 
 
 @pytest.mark.skipif(PRETENDS, reason="needs a real GPU")
-def test_a_budget_is_kept_and_large_boxes_are_right(cuda):
+@pytest.mark.parametrize("half", [False, True])
+def test_a_budget_is_kept_and_large_boxes_are_right(half, cuda):
     """Each activation at full size has 2³¹ elements or more."""
+    if torch.cuda.mem_get_info()[1] < 15 * 10**9:
+        pytest.skip("needs a GPU of 16 GB")
     network, x = build(TINY).to(cuda), volume(1, 1, 512, 512, 520).to(cuda)
     results = []
     for network.max_memory in (12 * 10**9, 7 * 10**9):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        with torch.no_grad(), torch.autocast("cuda", torch.float16):
+        with torch.no_grad(), torch.autocast("cuda", torch.float16, enabled=half):
             results.append(network.encoder(x))
         assert torch.cuda.max_memory_allocated() - before <= network.max_memory
-    assert_equal(*results, tolerance=1e-2)
+    assert_equal(*results, tolerance=1e-2 if half else 1e-4)

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from monai_ext.execution import dispatch, planner, report_progress
+from monai_ext.execution import passes, planner, report_progress
 from monai_ext.execution.costs import Costs
 from monai_ext.execution.sweep import Place
 from monai_ext.parallel.ranks import shard_edges
@@ -23,7 +23,7 @@ def inference():
 
 def request_of(part, shape):
     run = part.make_pass(shape)
-    return run._request(run.network.find_blocks())
+    return run.request(run.graphs(run.network.find_blocks()))
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_progress_moves_evenly_without_hooks(recomputes):
         assert not any(block._forward_hooks for block in network.modules())
         reports.append(done / total)
 
-    with mock.patch.object(dispatch, "plan_pass", frugal), report_progress(note):
+    with mock.patch.object(passes, "plan_pass", frugal), report_progress(note):
         network.decode(z)
     steps = [b - a for a, b in pairwise([0, *reports])]
     assert reports[-1] == 1 and min(steps) >= 0 and max(steps) < 0.1

@@ -165,6 +165,40 @@ def test_a_hook_that_changes_the_shape():
             network.encode(X)
 
 
+def test_hooks_can_take_views():
+    network, twin = edited(
+        lambda b: b[1].register_forward_hook(lambda _, x, y: (x[0].view(-1) * y.view(-1)).view_as(y))
+    )
+    assert_same_pass(differentiate(network, X), differentiate(twin, X))
+
+
+def edit_for_one_call(blocks):
+    def start(block, inputs):
+        wrap(block.conv1.conv.conv)
+
+    blocks[1].register_forward_pre_hook(start)
+    blocks[1].register_forward_hook(lambda block, *_: delattr(block.conv1.conv.conv, "forward"))
+
+
+def keep_in_float32(blocks):
+    """The usual cure for a block that overflows."""
+    blocks[1].conv2.conv.conv.weight.data *= 1e6
+    original = blocks[1].forward
+    blocks[1].forward = torch.autocast("cpu", enabled=False)(lambda x: original(x.float()) / 1e6)
+
+
+@pytest.mark.parametrize("edit", [edit_for_one_call, keep_in_float32])
+def test_what_a_wrapper_changes_during_the_call(edit):
+    network, twin = edited(edit)
+    with torch.no_grad():
+        expected = twin.encode(X)
+        with torch.autocast("cpu", torch.float16):
+            assert_equal(network.encode(X), expected, 1e-2)
+            network.max_memory = "1GB"
+            with pytest.raises(ValueError, match=r"^blocks\.1"):
+                network.encode(X)
+
+
 def test_a_patched_class(monkeypatch):
     network, twin = edited(lambda blocks: None)
     original = nn.Conv3d.forward

@@ -6,11 +6,12 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from monai_ext.parallel import layout
+from monai_ext.parallel import errors, layout
 
 
 @pytest.mark.parametrize(
-    ("raised", "others_leave", "destroys"), [(False, True, True), (True, True, False), (False, False, False)]
+    ("raised", "others_leave", "destroys"),
+    [(None, True, True), ("uncaught", True, False), ("caught", True, False), (None, False, False)],
 )
 def test_the_group_is_destroyed_only_if_all_ranks_end_in_good_order(raised, others_leave, destroys, monkeypatch):
     store, destroy = dist.HashStore(), mock.Mock()
@@ -18,8 +19,12 @@ def test_the_group_is_destroyed_only_if_all_ranks_end_in_good_order(raised, othe
     monkeypatch.setattr(layout, "_LEAVING_SECONDS", 0.05)
     monkeypatch.setattr(dist.distributed_c10d, "_get_default_store", lambda: store)
     monkeypatch.setattr(sys, "last_value", ValueError(), raising=False)
-    if not raised:
+    if raised != "uncaught":
         monkeypatch.delattr(sys, "last_value")
+    errors.failure.clear()
+    if raised == "caught":
+        with pytest.raises(KeyboardInterrupt), errors.communicating():
+            raise KeyboardInterrupt
     with mock.patch.multiple(
         dist, is_initialized=lambda: True, get_world_size=lambda: 2, destroy_process_group=destroy
     ):

@@ -58,6 +58,8 @@ class GpuBackend(Backend):
     def work_space(self, stage: Stage, shape: Sequence[int], window: Sequence[int], box: Sequence[int]) -> WorkSpace:
         lengths = [length + 2 for length in box[2:]] if stage.kind is ConvKind.UP else window[2:]
         elements = math.prod(window[:2]) * math.prod(lengths) + math.prod(box)
+        if self.dtype.itemsize > 2:  # Without tensor cores, cuDNN may transpose both in its work space.
+            elements *= 2
         return WorkSpace(stage.weight_elements(len(box) - 2) * self.dtype.itemsize, elements * self.dtype.itemsize)
 
     def allowance(self, counted: int) -> int:
@@ -114,13 +116,12 @@ class GpuKernel(Kernel):
 
     def backward_weights(self, window: Tensor, borders: Borders, norm: Norm | None, grad: Tensor) -> None:
         x, dense, dtype = self._input(window, borders, norm), self._dense(grad, borders), wide(grad.dtype)
-        wanted = (False, True, False)
-        of_weight = torch.ops.aten.convolution_backward(dense, x, self._weight, None, *self._settings(borders), wanted)[
-            1
-        ]
+        settings, wanted = self._settings(borders), (False, True, False)
+        _, of_weight, _ = torch.ops.aten.convolution_backward(dense, x, self._weight, None, *settings, wanted)
         of_bias = grad.sum([0, *range(2, grad.ndim)], dtype=dtype)
         if self._grads:
-            self._grads[0].add_(of_weight), self._grads[1].add_(of_bias)
+            self._grads[0] += of_weight
+            self._grads[1] += of_bias
         else:
             self._grads = [of_weight.to(dtype, memory_format=torch.contiguous_format), of_bias]
 

@@ -110,8 +110,9 @@ class LeanBackend(GpuBackend):
         if norm.silu:
             torch.addcmul(per_channel(norm.shift, x), x, per_channel(norm.scale, x), out=work)
             torch.ops.aten.silu_backward.grad_input(grad, work, grad_input=grad)
-        torch.sub(x, per_channel(norm.mean, x), out=work).mul_(grad)
-        return torch.stack([grad.sum(dims, dtype=dtype), work.sum(dims, dtype=dtype)])
+        # In units of the deviation, so that the products have the gradient's own range, which float16 can hold.
+        torch.addcmul(per_channel(-norm.mean * norm.rstd, x), x, per_channel(norm.rstd, x), out=work).mul_(grad)
+        return torch.stack([grad.sum(dims, dtype=dtype), work.sum(dims, dtype=dtype) / norm.rstd])
 
     def norm_backward_(self, x: Tensor, grad: Tensor, norm: Norm, offset: Tensor, slope: Tensor) -> None:
         constant = per_channel(offset - slope * norm.mean, x)

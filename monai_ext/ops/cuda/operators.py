@@ -108,6 +108,7 @@ def finish(y: Tensor, bias: Tensor, residual: Tensor | None, out: Tensor, moment
 
 @_operator("out")
 def measure(x: Tensor, out: Tensor) -> None:
+    # With both switches off, the kernel touches neither the residual, the result nor the bias.
     _launch(kernels.finish, [x, x, x], [out, out, 0, 0], out.shape[3])
 
 
