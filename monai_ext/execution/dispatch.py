@@ -86,7 +86,7 @@ def _compute(
     schedule: Schedule | None,
     x: Tensor,
 ) -> Tensor:
-    """Run fused blocks. Without a `graph` and a `schedule`, they are planned for the shape that `x` turns out to have."""
+    """Run fused blocks. Without a `graph` and a `schedule`, they are planned for the shape that `x` has."""
     graph = graph or Graph.whole(join(block.steps for block in run), x.shape)
     worker = Worker(graph, call.backend, call.ranks, call.slabs)
     if x.shape != (expected := worker.shape(0, worker.share(0))):

@@ -68,7 +68,7 @@ def estimate(step, size, **settings):
 
 @pytest.mark.parametrize("step", ["encode", "decode"])
 def test_the_largest_ct_in_16_gb(step, model):
-    """Counting it without Triton takes many minutes, so that is left to `python -m tests.cuda.model budgets`."""
+    """Without Triton the count takes minutes: `MONAI_EXT_KERNELS=0 python -m tests.cuda.model budgets` prints it."""
     counted = model(step, (512, 512, 768), max_memory="16GB")
     expected = estimate(step, (512, 512, 768), max_memory="16GB")
     assert counted.seconds <= 9 and counted.link == expected.scratch == 0
