@@ -181,8 +181,8 @@ class Costs:
 
         speed, voxels = backend.speed, math.prod(shape[2:])
         padding = ceil_div(thickness, speed.tile) * speed.tile / thickness
-        moved = sum(self.sizes[i] for i in (activation, *step.reads))
-        moved += self.sizes[step.input] * sum(stage.kind.halo) / reads[self.axis]
+        halos = self.sizes[step.input] * sum(stage.kind.halo) / reads[self.axis]
+        moved = halos + sum(self.sizes[i] for i in (activation, *step.reads))
         boxes = math.prod(map(ceil_div, shape[2:], edges))
         seconds = padding * voxels * graph.flops(activation) / speed.flops + moved / speed.bandwidth
         box_bytes = math.prod(box) * backend.dtype.itemsize

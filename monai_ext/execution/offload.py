@@ -43,14 +43,14 @@ class Store:
     def __init__(self, size: int, device: torch.device, axis: int, folder: str | os.PathLike | None) -> None:
         free = free_memory(torch.device("cpu")) if size and device.type != "cpu" else None
         self.disk = 0 if size <= _SHARE_OF_HOST_MEMORY * (free or 0) else size
-        self._axis, self._folder = axis, folder
+        self._axis, self._folder = axis, os.fspath(folder) if folder else None
         self._maps: WeakSet[mmap.mmap] = WeakSet()
 
     def check_space(self, processes: int) -> None:
         """Raise unless the disk has room for as many passes like this one."""
         if not self.disk:
             return
-        folder = os.fspath(self._folder or tempfile.gettempdir())
+        folder = self._folder or tempfile.gettempdir()
         if not os.path.isdir(folder) or not os.access(folder, os.W_OK):
             raise OSError(f"The scratch folder {folder} isn't a writable folder. Make it, or set scratch_dir.")
         needed, free = self.disk * processes, shutil.disk_usage(folder).free
@@ -64,7 +64,7 @@ class Store:
         size = math.prod(shape) * dtype.itemsize
         if not self.disk or not size:
             return empty(shape, dtype, torch.device("cpu"), self._axis)
-        with tempfile.TemporaryFile(dir=self._folder or None) as file:
+        with tempfile.TemporaryFile(dir=self._folder) as file:
             if hasattr(os, "posix_fallocate"):  # A full disk is then an exception here, and not a signal later.
                 os.posix_fallocate(file.fileno(), 0, size)
             else:

@@ -23,7 +23,7 @@ _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _NORMS = (MaisiGroupNorm, nn.GroupNorm)
 _OTHERS = (MaisiResBlock, MaisiAttentionBlock, MaisiResample, MaisiConvolution, Convolution, SABlock, Rearrange)
 # The methods through which a call of each class goes, as they were when this module was imported.
-_METHODS = {
+_METHODS: dict[type, list[tuple[str, Any]]] = {
     cls: [(name, getattr(cls, name)) for name in ("forward", "_conv_forward") if hasattr(cls, name)]
     for cls in (*_CONVS, *_TRANSPOSED, *_NORMS, *_OTHERS, nn.Linear, nn.Identity, nn.Dropout)
 }

@@ -92,7 +92,7 @@ def voxels(region: Region) -> int:
 
 def crop_like(volume: Tensor, other: Tensor) -> Tensor:
     """A view of the low corner of `volume`, with the spatial shape of `other`."""
-    return volume[(..., *(slice(length) for length in other.shape[2:]))]
+    return volume[(slice(None), slice(None), *map(slice, other.shape[2:]))]
 
 
 def cut(planes: range, count: int, multiple: int = TILE) -> list[range]:

@@ -58,3 +58,9 @@ def _host_limits(root: Path) -> Iterator[int]:
                 stat = _table(folder / "memory.stat")
                 page_cache = stat[f"{prefix}inactive_file"] + stat[f"{prefix}active_file"]
                 yield int((folder / limit).read_text()) - int((folder / usage).read_text()) + page_cache
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Whether a device ran out of memory. When cuDNN gets no work space, PyTorch reports it in other words."""
+    signs = ("unable to find an engine", "_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

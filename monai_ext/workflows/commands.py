@@ -13,6 +13,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from monai_ext.data.transforms.preprocessing import Preprocessing
+from monai_ext.parallel.errors import noting_failure
 from monai_ext.utils.files import printable
 from monai_ext.utils.status import exit_status
 from monai_ext.workflows.cache_export import export_cache
@@ -66,7 +67,8 @@ def run_command(name: str, options: dict[str, Any]) -> int:
                 if argument in inspect.signature(workflow).parameters:
                     keys = inspect.signature(kind).parameters.keys() & options.keys()
                     options[argument] = kind(**{key: options.pop(key) for key in keys})
-            return 1 if workflow(**options) is False else 0
+            with noting_failure():
+                return 1 if workflow(**options) is False else 0
         except FailedInputsError as error:
             if os.environ.get("RANK", "0") == "0":  # Every rank has the whole report.
                 logger.error("%s", error)

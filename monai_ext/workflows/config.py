@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import yaml
 from monai.bundle import ConfigParser
 
+from monai_ext.parallel.errors import noting_failure
 from monai_ext.utils.status import exit_status
 from monai_ext.workflows.config_checks import (
     Requirement,
@@ -58,7 +59,8 @@ def check_keys(required: Sequence[Requirement] = ()) -> None:
 def run_job(job: Callable[[], Any]) -> Any:
     """Call a component that has ``_mode_: callable``. From the command line, it ends with the commands' exit status."""
     try:
-        return job()
+        with noting_failure():
+            return job()
     except FailedInputsError as error:
         _stop(error, 1)
     except (ValueError, OSError) as error:

@@ -18,7 +18,7 @@ from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.parallel import init_layout
 from monai_ext.parallel.ranks import all_gather
 from monai_ext.utils.arguments import flag, integer
-from monai_ext.utils.hardware import cpu_flags, free_memory
+from monai_ext.utils.hardware import cpu_flags, free_memory, is_out_of_memory
 from monai_ext.utils.sizes import format_size, parse_size
 from monai_ext.workflows.compilation import Compiler
 from monai_ext.workflows.windows import Step, Windows, run_in_windows
@@ -187,7 +187,9 @@ class Runtime:
             while True:
                 try:
                     return self._call(vae, step, x)
-                except torch.OutOfMemoryError:
+                except RuntimeError as error:
+                    if not is_out_of_memory(error):
+                        raise
                     estimate = vae.estimate_memory(x.shape, step)
                     tried = min(estimate.peak, vae.max_memory or estimate.peak)
                     # The other ranks of a group are in the middle of the pass, and can't start again with this one.

@@ -59,14 +59,15 @@ def test_an_overflow_inside_the_network_is_reported_and_its_cure_works(project, 
     assert main([*ENCODE.split(), "--precision=bfloat16"]) == 0
 
 
-def test_a_pass_that_runs_out_of_memory_is_run_again_within_a_budget(cuda, monkeypatch):
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("GET was unable to find an engine")])
+def test_a_pass_that_runs_out_of_memory_is_run_again_within_a_budget(error, cuda, monkeypatch):
     runtime, x = Runtime(precision="float32"), volume(1, 1, 32, 16, 16)
     network = runtime.place(build())
     monkeypatch.setattr(network, "estimate_memory", lambda *_: MemoryEstimate(10**9, 0, 1), raising=False)
 
     def encode_or_run_out(x, encode=network.encode):
         if network.max_memory is None:
-            raise torch.OutOfMemoryError
+            raise error
         return encode(x)
 
     monkeypatch.setattr(network, "encode", encode_or_run_out, raising=False)
