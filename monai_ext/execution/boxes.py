@@ -20,8 +20,7 @@ from monai_ext.ops.stage import Stage
 from monai_ext.parallel.halos import fetch_halos
 from monai_ext.parallel.ranks import Ranks, all_gather
 
-THICK_BOX = 32
-"""A window that takes in a neighbour's halo is copied, so boxes of more planes than this are cut thin at that end."""
+_CHEAP_COPY_ELEMENTS = 3 << 20
 _UNMERGED_MOMENTS = 1 << 20
 
 
@@ -45,6 +44,13 @@ class Part(NamedTuple):
 def largest_box(backend: Backend, stage: Stage, shape: Sequence[int], slabs: int) -> int:
     """The most voxels of each sample in a box, if the stage's result of this `shape` is cut into at least `slabs`."""
     return min(backend.box_voxels(stage) // shape[0], math.prod(n + TILE for n in shape[2:]) // slabs + 1)
+
+
+def has_thin_ends(graph: Graph, activation: int, box: Sequence[int]) -> bool:
+    """Whether boxes of this spatial shape are cut thin beside a halo, because a window that takes one in is copied."""
+    stage = graph.stage(activation)
+    window = graph.shape[0] * stage.in_channels * math.prod(map(stage.kind.input_length, box))
+    return box[graph.dim] > 2 * TILE and window > _CHEAP_COPY_ELEMENTS
 
 
 @dataclass(frozen=True)
@@ -96,7 +102,7 @@ class Worker:
         limit = largest_box(self.backend, graph.stage(activation), graph.largest_shares[activation], self.slabs)
         edges = box_shape(lengths, limit // shrink)
         axes = [cut(planes, ceil_div(len(planes), edge)) for planes, edge in zip(region, edges, strict=True)]
-        if halos and edges[graph.dim] > THICK_BOX:
+        if halos and has_thin_ends(graph, activation, edges):
             axes[graph.dim] = list(self._thin_ends(activation, axes[graph.dim]))
         return list(product(*axes))
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from monai_ext.execution.boxes import THICK_BOX, largest_box
+from monai_ext.execution.boxes import has_thin_ends, largest_box
 from monai_ext.execution.graph import Attention, Graph
 from monai_ext.execution.offload import STAGING_BUFFERS
 from monai_ext.execution.sweep import Place, Sweep, first_slabs
@@ -176,7 +176,7 @@ class Costs:
         window, box = (shape[0], stage.in_channels, *reads), (*shape[:2], *edges)
         held, temporary = backend.work_space(stage, shape, window, box)
         window_bytes = math.prod(window) * backend.dtype.itemsize
-        if graph.num_ranks > 1 and step.input and edges[graph.dim] > THICK_BOX:
+        if graph.num_ranks > 1 and step.input and has_thin_ends(graph, activation, edges):
             window_bytes = window_bytes * len(stage.kind.reads(range(TILE))) // reads[graph.dim]
 
         speed, voxels = backend.speed, math.prod(shape[2:])

@@ -161,8 +161,9 @@ def has_a_hook_on_one_rank():
         assert_equal(network.reconstruct(x.to(device())), expected[0][2])
 
 
-def has_thick_shares():
-    equals_unsplit(SMALL, (1, 1, 4, 150, 5), {"dim_split": 1})
+def cuts_boxes_thin_beside_halos():
+    with mock.patch("monai_ext.execution.boxes._CHEAP_COPY_ELEMENTS", 0):
+        equals_unsplit(SMALL, (1, 1, 4, 94, 5), {"dim_split": 1})
 
 
 def has_gradients_that_differ_around_the_latent():
@@ -230,7 +231,7 @@ def can_be_copied_and_saved():
         autocasts,
         streams,
         has_a_hook_on_one_rank,
-        has_thick_shares,
+        cuts_boxes_thin_beside_halos,
         has_gradients_that_differ_around_the_latent,
         has_a_hook_that_replaces_an_input,
         samples_alike,
