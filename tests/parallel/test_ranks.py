@@ -291,7 +291,7 @@ def makes_a_mistake(mistake, message):
                 network(x)
             case "edit":
                 if odd:
-                    network.encoder.blocks[1].norm1 = torch.nn.Identity()
+                    network.encoder.blocks[1].norm1.affine = False
                 network(x)
             case "plan":
                 with random_plans(dist.get_rank()), torch.no_grad():
@@ -316,7 +316,7 @@ def makes_a_mistake(mistake, message):
         ("no_grad", "needing gradients"),
         ("few splits", "num_splits is 2, but spatial_group has 3 ranks"),
         ("few splits later", "num_splits is 2, but spatial_group has 3 ranks"),
-        ("edit", "blocks.1.norm1 has been replaced|Rank 1"),
+        ("edit", "blocks.1.norm1 has no weights|Rank 1"),
         ("plan", "differ in the plan"),
         ("scratch", "absent|Rank 1"),
     ],
