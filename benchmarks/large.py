@@ -32,7 +32,7 @@ def run(device: str) -> Iterator[Row]:
             results.append(vae.encode(x)[0] if step == "encode" else vae.decode(x))
 
         name = f"{step} {'×'.join(map(str, SIZE))} in 6 GB"
-        estimate, ours = vae.estimate_memory(x.shape, step), measure_here(work)  # type: ignore[arg-type]
+        estimate, ours = vae.estimate_memory(x.shape, step), measure_here(work)
         yield Row(name, "peak, beside the budget", ours.peak / 1e6, BUDGET / 1e6, "MB", at_most=1)
         yield Row(name, "estimate, beside the peak", estimate.peak / 1e6, ours.peak / 1e6, "MB", at_most=1.15)
         yield Row(name, "scratch, beside the budget", estimate.scratch / 1e6, BUDGET / 1e6, "MB", at_most=0)

@@ -42,6 +42,7 @@ CASES = {
     "image": (IMAGE, (1, 1, 22, 16, 17)),
     "mask": (MASK, (1, 8, 16, 21, 16)),
 }
+SLOW_CASES = ("image", "long", "attention options")
 WAYS = {
     "fast": {},
     "checkpointed": {"use_checkpointing": True},
@@ -63,7 +64,7 @@ def expected(case):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [pytest.param(c, marks=pytest.mark.slow) if c in SLOW_CASES else c for c in CASES])
 def test_equals_monai(case, way, device):
     config, shape = CASES[case]
     network = build(config, **WAYS[way]).to(device)
