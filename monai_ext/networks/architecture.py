@@ -126,7 +126,7 @@ class BlockSequence(nn.Module):
             settings.check_group()
         check_shape(x.shape, settings.spatial_dims, self.in_channels, self.stride)
         # A wrapped `forward` may move the input or the weights itself, as accelerate's does.
-        if not any("forward" in vars(layer) for layer in self.blocks[0].modules()):
+        if not [layer for layer in self.blocks[0].modules() if "forward" in layer.__dict__]:
             check_type(x, weight, modes.autocasts(weight))
         return x
 
