@@ -59,10 +59,6 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, outer:
     return torch.empty_strided(shape, strides_of(shape, order), dtype=dtype, device=device)
 
 
-def channels_last_like(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return empty(x.shape, dtype, x.device)
-
-
 def trim_heap() -> None:
     """Hand freed memory back to the system, where the C library can do that."""
     if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):

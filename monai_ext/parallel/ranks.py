@@ -38,14 +38,6 @@ def all_gather(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
     return torch.stack(parts)
 
 
-def all_sum(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """The sum of every rank's `tensor`, which may be overwritten."""
-    tensor = tensor.contiguous()
-    with communicating():
-        dist.all_reduce(tensor, group=group)
-    return tensor
-
-
 def broadcast_(tensor: Tensor, source: int, group: dist.ProcessGroup) -> Tensor:
     """Overwrite a contiguous `tensor` with that of the group's rank `source`."""
     with communicating():
@@ -78,7 +70,11 @@ class Ranks:
     device: torch.device
 
     def sum(self, tensor: Tensor) -> Tensor:
-        return all_sum(tensor, self.group)
+        """The sum of every rank's `tensor`, which may be overwritten."""
+        tensor = tensor.contiguous()
+        with communicating():
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
 
     def scatter(self, whole: Tensor, edges: Sequence[int]) -> Tensor:
         """This rank's share of the input, which all ranks hold whole."""

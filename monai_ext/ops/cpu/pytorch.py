@@ -15,7 +15,7 @@ from monai_ext.ops.cpu.direct import DirectConvolution
 from monai_ext.ops.cpu.narrow import NarrowConvolution
 from monai_ext.ops.cpu.winograd import WinogradConvolution
 from monai_ext.ops.geometry import TILE, Borders, ConvKind
-from monai_ext.ops.memory import Buffer, channels_last_like
+from monai_ext.ops.memory import Buffer, empty
 from monai_ext.ops.norm import Norm, per_channel, wide
 from monai_ext.ops.stage import Stage
 from monai_ext.utils.hardware import cpu_flags
@@ -94,7 +94,7 @@ class TorchKernel(Kernel):
 
     def backward_input(self, grad: Tensor, borders: Borders, shape: Sequence[int], into: Tensor | None) -> Tensor:
         result = self._convolution.backward_input(self._boxes.volume(grad.shape).copy_(grad), borders, shape)
-        return channels_last_like(result, self._dtype).copy_(result) if into is None else into.add_(result)
+        return empty(shape, self._dtype, grad.device).copy_(result) if into is None else into.add_(result)
 
     def backward_weights(self, window: Tensor, borders: Borders, norm: Norm | None, grad: Tensor) -> None:
         grad = self._boxes.volume(grad.shape).copy_(grad)
