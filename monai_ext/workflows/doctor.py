@@ -74,7 +74,7 @@ def _facts(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, str]
     if device.type == "cuda":
         yield "device", f"{device}, {torch.cuda.get_device_name(device)}, cuDNN {torch.backends.cudnn.version()}"
     else:
-        yield "device", f"{device}, {torch.get_num_threads()} threads on {os.cpu_count()} logical cores"
+        yield "device", f"{device}, using {torch.get_num_threads()} of {os.cpu_count()} logical cores"
     backend, reason = choose_backend(dtype, device, 3)
     yield "back end", f"{backend.name}: {reason}"
 
@@ -101,15 +101,20 @@ def _distances(ours: nn.Module, theirs: nn.Module, x: Tensor, half: bool) -> Ite
     for name, distance in distances(ours).items():
         yield f"{name} in float32", distance, _GRADIENT_TOLERANCE if name == "gradients" else _TOLERANCE
     if half:
+        _use_float16_norms(theirs)
         with torch.autocast(x.device.type, torch.float16):
             own, peer = distances(ours), distances(theirs)
         yield from ((f"{name} in float16", own[name], 2 * peer[name]) for name in own)
 
 
-def _race(ours: nn.Module, theirs: nn.Module, step: str, x: Tensor) -> str:
-    for layer in theirs.modules():  # This is MONAI's fastest form in float16, and it crashes in any other type.
+def _use_float16_norms(theirs: nn.Module) -> None:
+    """Give MONAI's network `norm_float16=True`, as ours and NVIDIA's configs have. It then runs only in float16."""
+    for layer in theirs.modules():
         if hasattr(layer, "norm_float16"):
-            layer.norm_float16 = x.is_cuda  # type: ignore[assignment]
+            layer.norm_float16 = True  # type: ignore[assignment]
+
+
+def _race(ours: nn.Module, theirs: nn.Module, step: str, x: Tensor) -> str:
     figures = []
     for network in (ours, theirs):
         work = partial(getattr(network, step), x)

@@ -180,6 +180,8 @@ def finish(
         tile += tl.num_programs(0)
     count = tl.sum(counts, 0, keep_dims=True)
     mean = tl.sum(means * counts, 0, keep_dims=True) / count
+    # That sum loses digits when the mean is large. The distances from its result are small, and give them back.
+    mean += tl.sum((means - mean) * counts, 0, keep_dims=True) / count
     square = tl.sum(squares + counts * (means - mean) * (means - mean), 0, keep_dims=True)
     _store_sums(moments, 0, tl.broadcast_to(count, [1, COLUMNS]), channel, channels)
     _store_sums(moments, 1, mean, channel, channels)
