@@ -272,6 +272,15 @@ def test_an_overflow_is_not_stored_and_its_cure_works(tmp_path):
     assert encode(path, tmp_path, runtime=Runtime(precision="float32"), **options) == ["encoded"]
 
 
+def test_a_first_run_that_fails_leaves_the_settings_open(tmp_path):
+    path, coarse = write_scan(tmp_path / "a.nii"), Preprocessing(spacing=3)
+    with pytest.raises(FailedInputsError):
+        encode(path, tmp_path, preprocessing=Preprocessing(spacing=0.01, max_voxels=10**6))
+    assert encode(path, tmp_path, preprocessing=coarse) == ["encoded"]
+    encode(path, tmp_path / "fresh", preprocessing=coarse)
+    assert_equal_images(cached(tmp_path), cached(tmp_path / "fresh"))
+
+
 def test_folders_that_swap_names_are_noticed_although_sizes_and_times_agree(tmp_path, monkeypatch):
     def without_times(path, stat=Path.stat, **options):
         return os.stat_result((*stat(path, **options)[:7], 0, 0, 0), {"st_mtime_ns": 0, "st_ctime_ns": 0})

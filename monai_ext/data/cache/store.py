@@ -8,7 +8,6 @@ import re
 import threading
 import uuid
 from contextlib import suppress
-from dataclasses import replace as with_fields
 from pathlib import Path
 
 import torch
@@ -111,8 +110,8 @@ class WritableCache(LatentCache):
             write = write_atomically if isinstance(error, DamageError) else create_atomically
             write(file, dump_settings(stored_settings(folder) or settings))
             present = load_settings(file)
-        if present != settings == with_fields(present, precision=settings.precision) and not _entry_files(folder):
-            # This is what a first run leaves behind when it overflows in float16.
+        if present != settings and present.weights == settings.weights and not _entry_files(folder):
+            # A first run has failed, and this one follows its advice, such as to give --spacing or another precision.
             write_atomically(file, dump_settings(present := settings))
         if present != settings and not replace:
             raise CacheError(
