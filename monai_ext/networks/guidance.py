@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from monai_ext.utils.hardware import is_out_of_memory
 from monai_ext.utils.modalities import MODALITIES
 
 __all__: list[str] = []
@@ -59,7 +60,9 @@ class Guidance:
             try:
                 batch = {name: torch.cat([first[name], second[name]]) for name in first}
                 return self.predict(**batch).chunk(2)
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 logger.info("The two halves of guidance don't fit in memory together, so they run one after the other.")
                 self.one_batch = False
         return self.predict(**first), self.predict(**second)

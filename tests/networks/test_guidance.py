@@ -32,14 +32,15 @@ def test_conditions_drop_only_the_label_and_only_if_asked():
     assert dropped == {"class_labels": [0], "spacing_tensor": [[100, 200, 300]]}
 
 
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("GET was unable to find an engine")])
 @pytest.mark.parametrize(("room", "batches"), [(2, [2, 2]), (1, [2, 1, 1, 1, 1])])
-def test_both_halves_run_as_one_batch_while_they_fit(room, batches):
+def test_both_halves_run_as_one_batch_while_they_fit(room, batches, error):
     seen = []
 
     def predict(x, class_labels, spacing):
         seen.append(len(x))
         if len(x) > room:
-            raise torch.OutOfMemoryError
+            raise error
         return x * class_labels + spacing
 
     guided = Guidance(predict, scale=3, one_batch=True)
