@@ -16,6 +16,7 @@ from monai.apps.generation.maisi.networks.controlnet_maisi import ControlNetMais
 from monai.networks.utils import copy_model_state
 from torch import nn
 
+from monai_ext.execution import modes
 from monai_ext.networks.denoiser import (
     Definition,
     build_network,
@@ -208,9 +209,7 @@ class ControlNetModel(nn.Module):
     def _condition(self, mask: torch.Tensor) -> torch.Tensor:
         weight = next(self.parameters())
         # The planes are the largest tensor of all, so they are made in the type that the first layer computes in.
-        kind = weight.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
-        return bit_planes(mask.to(weight.device)).to(dtype)
+        return bit_planes(mask.to(weight.device)).to(modes.precision(weight))
 
 
 def _describe_bare_file(state: StateDict, denoiser: Definition, source: object) -> Definition:

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from monai_ext import __version__
+from monai_ext.utils.files import atomic_path
 from monai_ext.utils.hardware import cpu_flags
 
 logger = logging.getLogger(__name__)
@@ -70,11 +71,9 @@ class Artefacts:
         self._stored = files
         try:
             self.archive.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.archive.parent) as staging:
-                with zipfile.ZipFile(Path(staging, "new"), "w", zipfile.ZIP_DEFLATED) as packed:
-                    for path in sorted(files):
-                        packed.write(path, path.relative_to(self.folder))
-                os.replace(Path(staging, "new"), self.archive)
+            with atomic_path(self.archive) as partial, zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as packed:
+                for path in sorted(files):
+                    packed.write(path, path.relative_to(self.folder))
         except OSError as error:
             logger.warning(f"The compile cache {self.archive} can't be written ({error}). Set MONAI_EXT_COMPILE_CACHE.")
 

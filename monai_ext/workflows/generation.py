@@ -258,7 +258,7 @@ def _clear_background(image: torch.Tensor, outside: torch.Tensor) -> None:
 
 
 def _per_axis(name: str, value: Any, kind: type[int] | type[float]) -> list:
-    """As `per_axis`, and for a list of one, which is how the command line gives one number."""
+    """As `per_axis`, but a list of one number also stands for all three axes."""
     return per_axis(name, value[0] if isinstance(value, list | tuple) and len(value) == 1 else value, kind)
 
 

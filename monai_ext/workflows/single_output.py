@@ -8,6 +8,7 @@ import os
 import torch
 
 from monai_ext.networks import AutoencoderKlMaisi
+from monai_ext.networks.weights.infer_config import IMAGE_CONFIG
 
 __all__ = ["reconstructor"]
 
@@ -30,4 +31,4 @@ def reconstructor(weights: str | os.PathLike | None = None) -> torch.nn.Module:
     if weights is not None:
         return _Reconstructor.from_pretrained(weights)
     logger.warning("No weights were given, so this network has random ones until a checkpoint is loaded into it.")
-    return _Reconstructor(3, 1, 1, (2, 2, 2), (64, 128, 256), (False, False, False), latent_channels=4)
+    return _Reconstructor(**IMAGE_CONFIG)
