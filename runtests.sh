@@ -20,7 +20,7 @@ usage: ./runtests.sh [OPTION...] [-- ARGUMENT...]
       --benchmarks   measure speed and memory beside MONAI
   -h, --help         show this text
 
-Arguments after -- go to pytest, or to the benchmarks.
+Arguments after -- go to pytest, or to the benchmarks. Tests run in up to four processes; `-- -n 0` runs them in one.
 
   MONAI_PY_EXE       the Python to use. Without it: python3 if it has the dependencies, else .venv, made on demand
   MONAI_EXT_DATA     a folder of real scans; the tests that need it are skipped without it
@@ -87,6 +87,8 @@ if $unit || $dist || $net || $benchmarks; then
     "$python" setup.py --quiet build_ext --inplace
 fi
 
+# A file's tests stay in one process, because they share fixtures that are slow to make.
+side_by_side=(--numprocesses auto --maxprocesses 4 --dist loadfile)
 markers=()
 if $unit; then markers+=("(not net and not (dist and slow))"); fi
 if $dist; then markers+=("(dist and not net)"); fi
@@ -95,9 +97,9 @@ if [[ ${#markers[@]} -gt 0 ]]; then
     selection=$(printf ' or %s' "${markers[@]}")
     options=(-m "(${selection# or })$(if $quick; then echo ' and not slow'; fi)")
     if $coverage; then options+=(--cov --cov-report=term-missing); fi
-    "$python" -m pytest "${options[@]}" "$@"
+    "$python" -m pytest "${side_by_side[@]}" "${options[@]}" "$@"
 fi
-if $pretend; then MONAI_EXT_PRETEND_GPU=1 "$python" -m pytest -m "gpu or stand_ins" "$@"; fi
+if $pretend; then MONAI_EXT_PRETEND_GPU=1 "$python" -m pytest "${side_by_side[@]}" -m "gpu or stand_ins" "$@"; fi
 if $gpu; then
     # Every part runs even if an earlier one fails, so that the report is whole.
     (

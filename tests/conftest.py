@@ -4,7 +4,13 @@ from pathlib import Path
 
 import pytest
 
+from monai_ext.utils.files import printable
+
 ROOT = Path(__file__).parents[1]
+
+# Test processes that run side by side share out the cores. PyTorch reads this as it is imported, here and in children.
+if WORKERS := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
+    os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // WORKERS, 1)))
 
 # `./runtests.sh --pretend-gpu` sets this. The stand-ins must be loaded before torch is, so they need their own process.
 PRETENDS = os.environ.get("MONAI_EXT_PRETEND_GPU") == "1"
@@ -19,6 +25,22 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "stand_ins: needs the GPU model or Triton's interpreter; run by --pretend-gpu")
     # Processes that tests start must import this checkout, whatever is installed.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A report goes to the main process as UTF-8, but a test's log may name a file that isn't."""
+    report = yield
+    report.sections = [(title, printable(text)) for title, text in report.sections]
+    return report
+
+
+@pytest.fixture(autouse=True)
+def same_random_numbers():
+    """A test draws the same numbers on every run, whichever tests came before it."""
+    import torch
+
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

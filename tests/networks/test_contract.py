@@ -43,6 +43,9 @@ CASES = {
     "mask": (MASK, (1, 8, 16, 21, 16)),
 }
 SLOW_CASES = ("image", "long", "attention options")
+each_case = pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=pytest.mark.slow) if case in SLOW_CASES else case for case in CASES]
+)
 WAYS = {
     "fast": {},
     "checkpointed": {"use_checkpointing": True},
@@ -64,7 +67,7 @@ def expected(case):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("case", [pytest.param(c, marks=pytest.mark.slow) if c in SLOW_CASES else c for c in CASES])
+@each_case
 def test_equals_monai(case, way, device):
     config, shape = CASES[case]
     network = build(config, **WAYS[way]).to(device)
@@ -80,7 +83,14 @@ def test_equals_monai_without_native_code(case, monkeypatch):
         test_equals_monai(case, "fast", "cpu")
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["odd batch", "small"])
+def test_equals_monai_on_three_threads(case, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    test_equals_monai(case, "2 slabs", "cpu")
+
+
+@each_case
 def test_equals_monai_in_the_smallest_budget(case, device):
     config, shape = CASES[case]
     network = build(config).to(device)
