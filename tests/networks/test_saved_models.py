@@ -209,5 +209,5 @@ def test_checkpoints_as_nvidias_training_writes_them(numpy_core, tmp_path):
 
 def test_an_array_of_objects_is_still_refused(tmp_path):
     torch.save({"loss": np.array([None])}, tmp_path / "file.pt")
-    with pytest.raises(ValueError, match=r"pickled numpy\.dtypes\.ObjectDType"):
+    with pytest.raises(ValueError, match=r"pickled numpy\.dtype(s\.ObjectDType)?,"):  # NumPy 1.24 has no such class.
         read_file(tmp_path / "file.pt")

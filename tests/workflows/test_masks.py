@@ -118,7 +118,7 @@ def test_an_earlier_sample_keeps_its_mask(models, tmp_path):
     ("labels", "changes", "message"),
     [
         (LABELS * np.float32(0.5), {}, r"labels\.nii has the value 0\.5"),
-        (LABELS * np.int16(2), {}, r"labels\.nii has the value 400"),
+        (LABELS.astype(np.int16) * 2, {}, r"labels\.nii has the value 400"),
         (LABELS * 0, {}, "0 everywhere"),
         (LABELS, {"size": 32}, "gets the grid of its mask"),
         (LABELS, {"mask": torch.ones(1, 8, 8, 8)}, "a MetaTensor .* with its affine"),
