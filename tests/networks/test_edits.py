@@ -236,6 +236,9 @@ def test_forward_mode_differentiation():
         with forward_ad.dual_level():
             tangents.append(forward_ad.unpack_dual(model.reconstruct(forward_ad.make_dual(X, X.flip(2)))).tangent)
     assert_equal(*tangents)
+    network.max_memory = "1GB"
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="Forward-mode"):
+        network.encode(forward_ad.make_dual(X, X.flip(2)))
 
 
 def test_batched_gradients():

@@ -54,9 +54,13 @@ def test_a_saved_trace_works_at_other_sizes(settings):
     assert_equal(torch.jit.load(file).reconstruct(OTHER), monai_twin(network).reconstruct(OTHER))
 
 
-def test_transforms_of_functions():
-    network = build(TWO_LEVELS, num_splits=2)
+@pytest.mark.parametrize("settings", [{"num_splits": 2}, {"max_memory": "1GB"}])
+def test_transforms_of_functions(settings):
+    network = build(TWO_LEVELS, **settings)
     ours, theirs = (
         torch.func.jvp(model.reconstruct, (X,), (X.flip(2),)) for model in (network, exact_twin(network).float())
     )
     assert_equal(ours, theirs)
+    batch = torch.stack([X, X.flip(2)])
+    with torch.no_grad():
+        assert_equal(torch.func.vmap(network.reconstruct)(batch)[1], monai_twin(network).reconstruct(batch[1]))

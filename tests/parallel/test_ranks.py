@@ -222,6 +222,20 @@ def can_be_copied_and_saved():
     assert_equal(infer(twin, x), infer(loaded, x))
 
 
+def refuses_gradients_that_need_the_whole_volume():
+    network, x = sharded(), volume(1, 1, 16, 8, 8).to(device()).requires_grad_()
+    for options, batch in (({"create_graph": True}, ()), ({"is_grads_batched": True}, (2,))):
+        features = network.encoder(x)
+        with pytest.raises(RuntimeError, match="don't work with a spatial_group"):
+            torch.autograd.grad(features, x, features.new_ones(*batch, *features.shape), **options)
+
+
+def runs_whole_under_torch_func():
+    network, x = sharded(), volume(1, 1, 16, 8, 8).to(device())
+    twin = exact_twin(network).to(x)
+    assert_equal(*(torch.func.jvp(model.reconstruct, (x,), (x.flip(2),)) for model in (network, twin)))
+
+
 @slow
 @pytest.mark.parametrize(
     "scenario",
@@ -237,6 +251,8 @@ def can_be_copied_and_saved():
         samples_alike,
         is_silent_unless_split,
         can_be_copied_and_saved,
+        refuses_gradients_that_need_the_whole_volume,
+        runs_whole_under_torch_func,
     ],
 )
 def test_scenario(worlds, scenario):
