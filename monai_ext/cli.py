@@ -240,7 +240,12 @@ def _add_scans(parser: argparse.ArgumentParser) -> None:
 def _add_runtime(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("running the network").add_argument
     add("--num-splits", type=int, metavar="S", help="split each volume into this many slabs (default: 1)")
-    add("--dim-split", type=int, metavar="AXIS", help="split along this axis: 0, 1 or 2 (default: the longest)")
+    add(
+        "--dim-split",
+        type=int,
+        metavar="AXIS",
+        help="processes share a volume along this axis: 0, 1 or 2 (default: the longest)",
+    )
     add(
         "--max-memory",
         metavar="SIZE",

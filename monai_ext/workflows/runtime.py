@@ -56,7 +56,7 @@ class Runtime:
         device: by default this rank's GPU if there is one, otherwise the CPU.
         compile: whether to run inference through `torch.compile`.
         scratch_dir: the folder for activations that are offloaded to stay within `max_memory`.
-        dim_split: the spatial axis along which to cut: 0, 1 or 2. By default, the longest axis of each volume.
+        dim_split: the spatial axis along which processes share a volume: 0, 1 or 2. By default, its longest.
         window: run the autoencoder in overlapping windows of this size, in voxels of the image, or in NVIDIA's with
             `"maisi"`. This changes the result, and is only for matching latents that were made that way.
 

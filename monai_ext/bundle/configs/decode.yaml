@@ -10,7 +10,7 @@ seed: 0  # the same seed gives the same draw
 
 # How the network runs. None of these changes the results, except the precision and the window.
 num_splits: 1
-dim_split: null  # the axis to split along: 0, 1 or 2. By default the longest.
+dim_split: null  # the axis along which processes share a volume: 0, 1 or 2. By default the longest.
 ranks_per_volume: null
 max_memory: null
 scratch_dir: null
