@@ -79,11 +79,10 @@ def _facts(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, str]
     yield "back end", f"{backend.name}: {reason}"
 
 
-def _results(network: nn.Module, x: Tensor) -> dict[str, Tensor]:
+def _results(network: nn.Module, x: Tensor, z: Tensor) -> dict[str, Tensor]:
     """Inference and training take different ways through the engine, so both are run."""
     with torch.no_grad():
-        mu = network.encode(x)[0]  # type: ignore[operator]
-        results = {"latent": mu, "image": network.decode(mu)}  # type: ignore[operator]
+        results = {"latent": network.encode(x)[0], "image": network.decode(z)}  # type: ignore[operator]
     image = network.reconstruct(x).float()  # type: ignore[operator]
     loss = (image - crop_like(x, image)).square().mean()
     grads = torch.autograd.grad(loss, list(network.parameters()), allow_unused=True)
@@ -92,10 +91,12 @@ def _results(network: nn.Module, x: Tensor) -> dict[str, Tensor]:
 
 def _distances(ours: nn.Module, theirs: nn.Module, x: Tensor, half: bool) -> Iterator[tuple[str, float, float]]:
     """What was compared, how far ours is from MONAI's float32 result, and how far it may be."""
-    expected = _results(theirs, x)
+    with torch.no_grad():  # Both decode this latent, so that a decoder isn't blamed for its encoder's rounding.
+        z = theirs.encode(x)[0]  # type: ignore[operator]
+    expected = _results(theirs, x, z)
 
     def distances(network: nn.Module) -> dict[str, float]:
-        found = _results(network, x)
+        found = _results(network, x, z)
         return {name: float((found[name] - e).abs().max() / e.abs().max()) for name, e in expected.items()}
 
     for name, distance in distances(ours).items():
