@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import psutil
 import torch
 
 # For versions 2 and 1 of control groups: the folder, the limit, the usage, and the prefix of the statistics.
@@ -28,22 +29,22 @@ def cpu_flags() -> frozenset[str] | None:
 
 
 def free_memory(device: torch.device, root: Path = Path("/")) -> int | None:
-    """Bytes, or None where the system doesn't tell. The processes that `torchrun` started here share the host's."""
+    """Bytes, or None for other devices than CPU and CUDA. The processes that `torchrun` started share the host's."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = min(_host_limits(root), default=None) if device.type == "cpu" else None
-    return None if free is None else max(free, 0) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if device.type != "cpu":
+        return None
+    free = min([psutil.virtual_memory().available, *_left_in_cgroups(root)])
+    return max(free, 0) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _table(path: Path) -> dict[str, int]:
     return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
 
 
-def _host_limits(root: Path) -> Iterator[int]:
-    """What is left of the machine's memory, and of the limit of each container or job that this process is in."""
-    with suppress(OSError, KeyError):
-        yield _table(root / "proc/meminfo")["MemAvailable:"] * 1024
+def _left_in_cgroups(root: Path) -> Iterator[int]:
+    """What is left of the limit of each container or job that this process is in. psutil doesn't know of these."""
     groups = {Path()}
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():

@@ -7,6 +7,7 @@ import sys
 from functools import partial
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from monai.inferers import sliding_window_inference
@@ -175,10 +176,9 @@ GIB = 2**30
 )
 def test_free_memory_heeds_the_container(tmp_path, monkeypatch, files, expected):
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    files |= {
-        "proc/meminfo": f"MemTotal: 99999999 kB\nMemAvailable: {8 * 2**20} kB",
-        "proc/self/cgroup": "0::/job/step",
-    }
+    if files:  # Otherwise this is a system without /proc, such as macOS.
+        files["proc/self/cgroup"] = "0::/job/step"
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=8 * GIB))
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
