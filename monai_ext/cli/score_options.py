@@ -27,4 +27,5 @@ def add_score(parser: argparse.ArgumentParser) -> None:
         help="an image model of the Hugging Face Hub, or its folder (default: facebook/dinov2-small)",
     )
     add("--slices", type=int, metavar="N", help="how many slices to take from each scan in each plane (default: 8)")
+    add("--segmenter-steps", type=int, metavar="N", help="how long to train each segmenter; 0 skips it (default: 400)")
     add("--device", metavar="D", help=DEVICE_HELP)

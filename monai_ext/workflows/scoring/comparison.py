@@ -11,7 +11,8 @@ import torch
 from monai_ext.workflows.scoring.copies import Match, copy_threshold, nearest
 from monai_ext.workflows.scoring.distributions import compare_sets
 from monai_ext.workflows.scoring.labels import LabelScore, compare_labels
-from monai_ext.workflows.scoring.summaries import Summary
+from monai_ext.workflows.scoring.segmenter import Use
+from monai_ext.workflows.scoring.summaries import Summary, split_real
 
 __all__: list[str] = []
 
@@ -50,20 +51,17 @@ class Comparison:
         between_real: each real scan's distance to its nearest other one.
         threshold: the distance below which a sample is a copy.
         labels: the intensities under each label, if both sets have label maps.
+        use: what the segmenters reached, or why none was trained.
     """
 
-    def __init__(self, modality: str, samples: Sequence[Summary], real: Sequence[Summary]) -> None:
+    def __init__(self, modality: str, samples: Sequence[Summary], real: Sequence[Summary], use: Use | str) -> None:
         self.modality = modality
         self.samples = samples
         self.real = real
+        self.use = use
 
-        training = [summary for summary in real if "training" in summary.scan.sections]
-        held_out = [summary for summary in real if "training" not in summary.scan.sections]
-        self.has_held_out = bool(training and held_out)
-        self.figures = Figures.between(samples, training or real)
-        if not self.has_held_out:
-            held_out = _shuffled(real)[1::2]
-            training = _shuffled(real)[::2]
+        training, held_out, self.has_held_out = split_real(real, every=2)
+        self.figures = Figures.between(samples, training if self.has_held_out else real)
         self.baseline = Figures.between(held_out, training) if held_out else None
         self.fid_at_equal_size: dict[str, float] = {}
         if held_out:

@@ -26,6 +26,7 @@ from monai_ext.workflows.scoring.features import DEFAULT_MODEL, FeatureExtractor
 from monai_ext.workflows.scoring.inputs import labelled_modalities, list_sets
 from monai_ext.workflows.scoring.pictures import save_pictures
 from monai_ext.workflows.scoring.results import as_document, as_rows
+from monai_ext.workflows.scoring.segmenter import measure_use
 from monai_ext.workflows.scoring.summaries import Summariser, common_fields_of_view
 from monai_ext.workflows.scoring.verdict import verdict
 
@@ -45,6 +46,7 @@ def score(
     dataset_dir: str | os.PathLike | None = None,
     features: str | os.PathLike | FeatureExtractor = DEFAULT_MODEL,
     slices: int = 8,
+    segmenter_steps: int = 400,
     device: torch.device | str | None = None,
 ) -> dict[str, Any]:
     """
@@ -61,7 +63,8 @@ def score(
             Or a callable from grey images `[N, 3, 224, 224]` on the device, with values from 0 to 1, to `[N, F]`.
             A module is moved to the device and put into evaluation mode.
         slices: how many slices to take from each scan in each of the three planes.
-        device: where the features are computed; by default a GPU if there is one.
+        segmenter_steps: how long to train each of the two segmenters, where both sets have label maps. 0 skips them.
+        device: where the networks run; by default a GPU if there is one.
 
     Returns:
         The content of `score.json`.
@@ -71,6 +74,7 @@ def score(
     """
     if not 2 <= integer("slices", slices, None) <= _MOST_SLICES:
         raise ValueError(f"slices is {slices}, but it must be from 2 to {_MOST_SLICES}.")
+    segmenter_steps = integer("segmenter_steps", segmenter_steps, 0)
     device = choose_device(device)
     sample_scans, real_scans = list_sets(samples, real, modality, dataset_dir)
     folder = Path(output_dir).expanduser()
@@ -96,13 +100,17 @@ def score(
         sample_summaries = replace(summarise, fields_of_view=usable)(sample_scans, "Samples")
         if not sample_summaries:
             raise FailedInputsError(report)
-        comparisons = [Comparison(name, own, real_summaries[name]) for name, own in sorted(sample_summaries.items())]
+        comparisons = [
+            Comparison(name, own, real_summaries[name], measure_use(own, real_summaries[name], segmenter_steps, device))
+            for name, own in sorted(sample_summaries.items())
+        ]
 
         document = {
             "format_version": 1,
             "monai_ext": __version__,
             "features": getattr(features, "__name__", type(features).__name__) if callable(features) else str(features),
             "slices": int(slices),
+            "segmenter_steps": segmenter_steps,
             **as_document(comparisons),
             "failed": report.failed,
         }

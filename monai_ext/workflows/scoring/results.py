@@ -9,6 +9,7 @@ from typing import Any
 
 from monai_ext.workflows.scoring.comparison import Comparison, Figures
 from monai_ext.workflows.scoring.distributions import METRICS
+from monai_ext.workflows.scoring.segmenter import DICE_KEYS, Use
 
 __all__: list[str] = []
 
@@ -19,6 +20,7 @@ def as_document(comparisons: Sequence[Comparison]) -> dict[str, Any]:
     return {
         **_means([comparison.figures for comparison in comparisons]),
         "baseline": _means(baselines),
+        "dice": _mean_dice(comparisons),
         "too_few_scans": any(comparison.has_too_few_scans for comparison in comparisons),
         "copies": sorted({sample.path for comparison in comparisons for sample, _ in comparison.copies()}),
         "modalities": {comparison.modality: _modality_document(comparison) for comparison in comparisons},
@@ -49,6 +51,11 @@ def _means(figures: Sequence[Figures | None]) -> dict[str, float | None]:
     return {name: fmean(values[name] for values in known) if all(figures) else None for name in METRICS}
 
 
+def _mean_dice(comparisons: Sequence[Comparison]) -> dict[str, float] | None:
+    known = [comparison.use.dice for comparison in comparisons if isinstance(comparison.use, Use)]
+    return {name: fmean(dice[name] for dice in known) for name in DICE_KEYS} if known else None
+
+
 def _modality_document(comparison: Comparison) -> dict[str, Any]:
     baseline = comparison.baseline
     return {
@@ -63,5 +70,7 @@ def _modality_document(comparison: Comparison) -> dict[str, Any]:
         "too_few_scans": comparison.has_too_few_scans,
         "copy_threshold": comparison.threshold,
         "copies": sorted({sample.path for sample, _ in comparison.copies()}),
+        "dice": _mean_dice([comparison]),
+        "dice_held_out": comparison.use.held_out if isinstance(comparison.use, Use) else None,
         "labels": {str(label): asdict(score) for label, score in comparison.labels.items()},
     }

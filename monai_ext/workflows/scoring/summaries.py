@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -39,6 +40,7 @@ class Summary:
     Attributes:
         scan: the scan.
         channel: the contrast's place among the scan's.
+        geometry: where its voxels lie.
         features: those of its slices, `[planes, slices, F]`.
         fingerprint: the few numbers by which its copies are found.
         medians: the median intensity under each label, if its label map was read.
@@ -46,6 +48,7 @@ class Summary:
 
     scan: Scan
     channel: int
+    geometry: Geometry
     features: Tensor
     fingerprint: Tensor
     medians: dict[int, float]
@@ -54,6 +57,12 @@ class Summary:
     def path(self) -> str:
         """The file that holds the contrast."""
         return str(self.scan.paths[self.channel] if self.scan.other_paths else self.scan.path)
+
+    @property
+    def patient(self) -> str:
+        """Whose scan it is. A scan that names nobody is a patient of its own."""
+        patient = self.scan.fields.get("patient")
+        return str(self.scan.path if patient in (None, "") else patient)
 
 
 @dataclass(frozen=True)
@@ -99,7 +108,8 @@ class Summariser:
             medians = {} if labels is None else median_by_label(contrast, labels, default_intensity_range(modality))
             contrast.clamp_(0, 1)
             slices = cut_slices(contrast, geometry.spacing, self.fields_of_view[modality], self.slices)
-            summaries.append((modality, Summary(scan, channel, self.extract(slices), fingerprint(contrast), medians)))
+            summary = Summary(scan, channel, geometry, self.extract(slices), fingerprint(contrast), medians)
+            summaries.append((modality, summary))
         return summaries
 
     def _read_labels(self, scan: Scan, geometry: Geometry) -> np.ndarray | None:
@@ -110,11 +120,25 @@ class Summariser:
         return None
 
 
-def read_image(scan: Scan) -> tuple[Tensor, Geometry]:
-    """Read a scan `[contrasts, X, Y, Z]` in RAS, on its own voxels, with its intensities scaled as for encoding."""
+def split_real(real: Sequence[Summary], every: int) -> tuple[list[Summary], list[Summary], bool]:
+    """Return the training scans, the held-out ones, and whether the user chose those. If not, one in `every` is."""
+    training = [summary for summary in real if "training" in summary.scan.sections]
+    if 0 < len(training) < len(real):
+        return training, [summary for summary in real if "training" not in summary.scan.sections], True
+    patients = list(dict.fromkeys(summary.patient for summary in real))
+    chosen = set(random.Random(0).sample(patients, len(patients))[1::every])
+    return (
+        [each for each in real if each.patient not in chosen],
+        [each for each in real if each.patient in chosen],
+        False,
+    )
+
+
+def read_image(scan: Scan, spacing: Sequence[float] | None = None) -> tuple[Tensor, Geometry]:
+    """Read a scan `[contrasts, X, Y, Z]` in RAS, scaled as for encoding, by default on its own voxels."""
     volume = _open(scan)
-    uneven = volume.slice_positions is not None
-    spacing = _along_ras_axes(volume, _voxel_size(volume)) if uneven else None
+    if spacing is None and volume.slice_positions is not None:
+        spacing = _along_ras_axes(volume, _voxel_size(volume))
     return Preprocessing(spacing=spacing, pad_to=1)(scan)
 
 

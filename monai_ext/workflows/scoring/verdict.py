@@ -13,12 +13,17 @@ __all__: list[str] = []
 
 _SIGNIFICANCE = 0.05
 _MOST_LINES = 10
+# Shares of the real scans' own Dice. On the hippocampus, another patient's masks reach about 0.7.
+_FOLLOWS = 0.9
+_FOLLOWS_LOOSELY = 0.8
+_LEAST_DICE = 0.5
+_UNLEARNT = "This was not checked: the segmenter hasn't learnt the real scans. Give it more --segmenter-steps."
 
 
 def verdict(comparison: Comparison) -> str:
-    """Return the answers to the three questions for one modality."""
+    """Return the answers to the four questions for one modality."""
     lines = [f"{comparison.modality}: {len(comparison.samples)} generated and {len(comparison.real)} real"]
-    for answer in (_realism, _copying, _labels):
+    for answer in (_use, _masks, _realism, _copying):
         headline, *details = answer(comparison)
         lines += ["", headline, *(f"  {line}" for line in details)]
     return "\n".join(lines) + "\n"
@@ -71,15 +76,38 @@ def _copying(comparison: Comparison) -> Iterator[str]:
         yield "Finding no copy is no proof of privacy."
 
 
-def _labels(comparison: Comparison) -> Iterator[str]:
-    question = "Do they follow their masks?"
-    shared = {label: score for label, score in comparison.labels.items() if score.real_range}
-    if not shared:
-        reason = "their label maps have no label in common" if comparison.labels else "both sets need label maps"
-        yield f"{question} This wasn't checked: {reason}."
+def _use(comparison: Comparison) -> Iterator[str]:
+    question = "Can a segmenter learn from them?"
+    use = comparison.use
+    if isinstance(use, str):
+        yield f"{question} This was not checked: {use}."
         return
-    inside = sum(not score.is_outside for score in shared.values())
-    yield f"{question} For {inside} of {len(shared)} labels, their median intensity is within the real scans' range."
+    real = use.dice["trained_on_real"]
+    drawn = use.dice["trained_on_samples"]
+    if real < _LEAST_DICE:
+        yield f"{question} {_UNLEARNT}"
+    else:
+        yield f"{question} It reaches {drawn / real:.2f} of the Dice that it reaches with real scans."
+    yield f"On {use.tested_on} other real scans, its Dice is {drawn:.3f} from samples and {real:.3f} from real scans."
+    if not use.held_out:
+        yield "No labelled scan was held out, so these were set aside now. The generator may have seen them."
+    yield "The ratio flatters: masks that are paired with the wrong scans can reach 0.9."
+
+
+def _masks(comparison: Comparison) -> Iterator[str]:
+    question = "Do they follow their masks?"
+    if isinstance(comparison.use, str):
+        yield f"{question} This was not checked: {comparison.use}."
+    else:
+        real = comparison.use.dice["trained_on_real"]
+        drawn = comparison.use.dice["samples_to_masks"]
+        answer = "Yes." if drawn >= _FOLLOWS * real else "Loosely." if drawn >= _FOLLOWS_LOOSELY * real else "No."
+        yield f"{question} {_UNLEARNT if real < _LEAST_DICE else answer}"
+        yield f"The real scans' segmenter has a Dice of {drawn:.3f} on the samples, and of {real:.3f} on real scans."
+
+    shared = {label: score for label, score in comparison.labels.items() if score.real_range}
+    if shared:
+        yield "The samples' median intensities, beside the real scans' range:"
     unit = " HU" if is_ct(comparison.modality) else ""
     for label in sorted(shared, key=lambda label: not shared[label].is_outside)[:_MOST_LINES]:
         score = shared[label]

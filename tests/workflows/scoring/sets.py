@@ -29,7 +29,7 @@ def write_set(folder, arrays, affine=None):
 
 
 def run(folder, samples="synth", real="real", **options):
-    options = {"modality": "ct", "features": sharpness, "slices": 4, **options}
+    options = {"modality": "ct", "features": sharpness, "slices": 4, "segmenter_steps": 0, **options}
     return score(folder / samples, folder / real, folder / "report", **options)
 
 

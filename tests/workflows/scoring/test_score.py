@@ -208,6 +208,7 @@ def test_files_that_cannot_be_used_are_named_and_the_others_are_scored(tmp_path)
         ({"real": "."}, "both a sample and a real scan"),
         ({"real": "report/score.csv"}, "would overwrite that datalist"),
         ({"real": "missing.nii"}, "missing.nii doesn't exist"),
+        ({"segmenter_steps": -1}, "segmenter_steps is -1"),
         ({"slices": 1}, "from 2 to 256"),
         ({"features": lambda images: images.mean()}, r"for 2 images it gave a tensor of shape \[\]"),
         ({"features": lambda images: sharpness(images) / 0}, "8 that aren't finite"),
