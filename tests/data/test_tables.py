@@ -74,3 +74,17 @@ def test_a_column_with_an_unclear_number_stays_text_with_a_warning(cells, tmp_pa
 def test_a_broken_table_is_named_with_the_cause(text, cause, tmp_path):
     with pytest.raises(ValueError, match=f"list.csv.*{cause}"):
         read(tmp_path, text)
+
+
+def test_codes_that_would_become_one_number_stay_apart(tmp_path):
+    scans = read(tmp_path, "image,code\na.nii,250.1\nb.nii,250.10\n")
+    assert [scan.fields["code"] for scan in scans] == ["250.1", "250.10"]
+
+
+def test_unknown_among_numbers_is_missing(tmp_path):
+    assert [scan.fields for scan in read(tmp_path, "image;age\na.nii;61,5\nb.nii;Unknown\n")] == [{"age": 61.5}, {}]
+
+
+def test_headers_equal_the_plain_ones_however_they_are_spaced_or_composed(tmp_path):
+    (scan,) = read(tmp_path, "Image\u00a0;Gro\u0308\u00dfe;weight,\u00a0kg\na.nii;170;70\n")
+    assert (scan.name(), scan.fields) == ("a", {"Gr\u00f6\u00dfe": 170, "weight, kg": 70})

@@ -7,6 +7,7 @@ import io
 import json
 import logging
 import re
+import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,9 @@ __all__ = ["has_header", "read_table"]
 logger = logging.getLogger(__name__)
 
 _OWN_COLUMNS = ("image", "modality", "section")
-# The tab comes first, so that it wins for a table of one column, whose file names may hold the other two.
-_SEPARATORS = "\t;,"
-_MISSING = {"na", "n/a", "#n/a", "nan", "null", "-"}
+_SEPARATOR = "[\t;,]"
+_SPACES = "[ \N{NO-BREAK SPACE}]*"
+_MISSING = {"na", "n/a", "#n/a", "nan", "null", "unknown", "-"}
 # An identifier such as 007, or one too long for an integer tensor, stays text.
 _NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,17})([.,]\d+)?([eE][-+]?\d{1,2})?", re.ASCII)
 _SCAN_SUFFIX = re.compile(r"\.(nii|hdr|img|mha|mhd|nrrd|nhdr|dcm)\b", re.IGNORECASE)
@@ -29,14 +30,14 @@ _Row = tuple[int, list[str]]
 
 def has_header(text: str, key: str) -> bool:
     """Return whether some line of a text, other than a comment, names the column `key` beside others."""
-    lines = (re.split(f"[{_SEPARATORS}]", line) for line in text.lower().splitlines() if not line.startswith("#"))
-    return any(len(cells) > 1 and key in (cell.strip(' "') for cell in cells) for cells in lines)
+    return any(_separator(line, key) for line in text.splitlines())
 
 
 def read_table(text: str, path: Path, key: str) -> list[dict[str, Any]]:
     """Return the rows below the header that has the column `key`, as JSON would give them, without empty cells."""
     header, rows = _split(text, path, key)
-    names = [name.lower() if name.lower() in _OWN_COLUMNS else name for name in header]
+    names = [unicodedata.normalize("NFC", " ".join(name.split())) for name in header]
+    names = [name.lower() if name.lower() in _OWN_COLUMNS else name for name in names]
     repeated = [name for name, count in Counter(filter(None, names)).items() if count > 1]
     if repeated:
         raise ValueError(f'{path} has two columns named "{repeated[0]}". Rename or remove one.')
@@ -64,23 +65,31 @@ def read_table(text: str, path: Path, key: str) -> list[dict[str, Any]]:
 
 
 def _split(text: str, path: Path, key: str) -> tuple[list[str], list[_Row]]:
-    """Return the header and the rows below it, for the separator with which some row looks most like a header."""
-    best_score = (0, False, False)
-    best_rows: list[_Row] = []
-    for separator in _SEPARATORS:
-        rows = _rows(text, separator, path)
-        for index, (_, cells) in enumerate(rows):
-            names = {cell.lower() for cell in cells if cell}
-            score = (len(names.intersection(_OWN_COLUMNS)), len(names) > 1, len(cells) > 1)
-            if key in names and score > best_score:
-                best_score = score
-                best_rows = rows[index:]
-    if not best_rows:
+    """
+    Return the header and the rows below it.
+
+    The separator is the first character that stands beside the name `key`. The header is the first row that names `key`
+    and another column, or else `key` alone.
+    """
+    separators = (_separator(line, key) for line in text.splitlines())
+    rows = _rows(text, next(filter(None, separators), "\t"), path)  # The names in a single column may hold commas.
+    names = [[cell.lower() for cell in cells if cell] for _, cells in rows]
+    headers = [index for index, each in enumerate(names) if key in each]
+    if not headers:
         raise ValueError(
             f'{path} has no column named "{key}". It needs a header such as {key},modality,section, with commas, '
             "semicolons or tabs between the names."
         )
-    return best_rows[0][1], best_rows[1:]
+    first = next((index for index in headers if len(names[index]) > 1), headers[0])
+    return rows[first][1], rows[first + 1 :]
+
+
+def _separator(line: str, key: str) -> str | None:
+    """Return the character that stands beside the column `key` in a line, if the line has that column."""
+    name = f'{_SPACES}"?{key}"?{_SPACES}'
+    followed = f"(?:^|{_SEPARATOR}){name}({_SEPARATOR})"
+    match = re.search(followed, line, re.IGNORECASE) or re.search(f"({_SEPARATOR}){name}$", line, re.IGNORECASE)
+    return match[1] if match and not line.startswith("# ") else None
 
 
 def _rows(text: str, separator: str, path: Path) -> list[_Row]:
@@ -128,6 +137,8 @@ def _convert_column(entries: list[dict[str, Any]], name: str, path: Path) -> Non
     else:
         kind = int if all(cell.lstrip("+-").isdigit() for cell in cells) else float
         values = {cell: kind(cell.replace(",", ".")) for cell in cells}
+        if len(set(values.values())) < len(values):  # Codes such as 250.1 and 250.10 would become one.
+            return
     for entry in entries:
         if entry.get(name) in values:
             entry[name] = values[entry[name]]
