@@ -1,4 +1,4 @@
-"""The modalities that MAISI knows, and the ways in which people spell them."""
+"""The modalities that scans can have, and the ways in which people spell them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from monai_ext.utils.modalities import MODALITIES
 
 __all__ = ["MODALITIES", "is_ct", "join_modalities", "parse_modalities", "parse_modality"]
 
-_SPELLINGS = {"mr": "mri", "t1w": "t1", "t2w": "t2", "t1ce": "t1c", "t1gd": "t1c"}
+_SPELLINGS = {"mr": "mri", "pt": "pet", "t1w": "t1", "t2w": "t2", "t1ce": "t1c", "t1gd": "t1c"}
 
 
 def parse_modality(text: str | None) -> str:
@@ -44,4 +44,4 @@ def join_modalities(value: Any) -> str | None:
 
 def is_ct(modality: str) -> bool:
     """Return whether a name in `MODALITIES` takes the intensity rule for CT rather than that for MR."""
-    return modality.startswith("ct")
+    return modality.startswith(("ct", "cbct"))

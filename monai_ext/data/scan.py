@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,12 @@ from typing import Any
 from monai_ext.data.errors import ScanError
 from monai_ext.data.io.files import split_suffix
 from monai_ext.data.modality import parse_modalities
+from monai_ext.utils.fields import is_blank
 
-__all__ = ["Scan", "common_root"]
+__all__ = ["HELD_OUT", "Scan", "check_patients", "common_root", "joined_sections"]
+
+#: The sections that nothing is learnt from.
+HELD_OUT = frozenset({"validation", "test"})
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Scan:
         path: the absolute path of its file, or of the folder of a DICOM series. It identifies the scan.
         root: the common folder of the inputs among which it was found.
         modality: as the user spelt it, if at all. Those of several contrasts are separated by commas.
-        sections: the sections of the datalist that list it. A scan listed in no section is for training.
+        sections: the sections that it is in. A cached scan that was taken off its datalist has none.
         fields: the other fields of its datalist entry.
         datalist: the datalist's path, if it came from one.
         dataset_dir: the folder that the datalist's relative paths start from.
@@ -46,6 +50,14 @@ class Scan:
     def paths(self) -> tuple[Path, ...]:
         """The path of each contrast, or the one path that holds them all."""
         return (self.path, *self.other_paths)
+
+    @property
+    def patient(self) -> str:
+        """What the scans of one person have in common: their field ``patient`` as text. Without it, the scan's path."""
+        value: Any = next((value for key, value in self.fields.items() if key.strip().lower() == "patient"), None)
+        if is_blank(value):
+            return str(self.path)
+        return str(value).strip().casefold().removesuffix(".0")  # Tables turn whole numbers into floats.
 
     def checked_modalities(self) -> list[str]:
         """
@@ -82,3 +94,21 @@ class Scan:
 def common_root(scans: Iterable[Scan]) -> Path:
     """Return the folder that holds the inputs of all these scans, which may have been listed at different times."""
     return Path(os.path.commonpath(list({scan.root for scan in scans})))
+
+
+def joined_sections(names: Iterable[str]) -> tuple[str, ...]:
+    """Return the sections of a scan that is put in all of these. One that is held out is never for training too."""
+    sections = set(names)
+    return tuple(sorted(sections - {"training"} if sections & HELD_OUT else sections))
+
+
+def check_patients(scans: Sequence[Scan]) -> None:
+    """Refuse a split that has scans of one patient both in training and in a held-out section."""
+    held_out = {scan.patient: scan for scan in scans if HELD_OUT.intersection(scan.sections)}
+    for scan in scans:
+        other = held_out.get(scan.patient, scan)
+        if "training" in scan.sections and other.path != scan.path:
+            raise ValueError(
+                f"The patient {scan.patient!r} is on both sides of the split: {scan.path} is for training, but "
+                f"{other.path} is in {' and '.join(other.sections)}. Put all scans of a patient on one side."
+            )

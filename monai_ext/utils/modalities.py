@@ -2,7 +2,7 @@
 
 __all__: list[str] = []
 
-#: Each modality's class label in NVIDIA's diffusion models.
+#: Each modality's class label. All but those of PET and cone-beam CT are NVIDIA's.
 MODALITIES = {
     "unknown": 0,
     "ct": 1,
@@ -24,4 +24,6 @@ MODALITIES = {
     "mri_flair_skull_stripped": 31,
     "mri_swi_skull_stripped": 32,
     "mri_mra_skull_stripped": 33,
+    "pet": 100,
+    "cbct": 101,
 }

@@ -66,7 +66,7 @@ def evaluate(
         output_dir: gets the folder `evaluation`.
         modality: for every scan whose datalist entry names none.
         dataset_dir: the folder that a datalist's relative paths start from; by default the datalist's own.
-        section: the datalist's section to use, or `"all"`. By default `"validation"` if there is one, and else all.
+        section: the datalist's section to use, or `"all"`. By default `"validation"`, or else `"test"`, or else all.
         preprocessing: by default ``Preprocessing()``.
         runtime: how to run the network; by default ``Runtime()``.
 
@@ -116,11 +116,17 @@ def evaluate(
 
 
 def _select(scans: list[Scan], section: str | None) -> list[Scan]:
+    """The scans of a section. By default those for validation, or else other held-out ones, or else all."""
     sections = sorted({name for scan in scans for name in scan.sections})
-    section = section_name(section) if section else "validation" if "validation" in sections else "all"
+    held_out = [name for name in ("validation", "test", *sections) if name in sections and name != "training"]
+    default = held_out[0] if held_out else "all"
+    section = section_name(section) if section else default
     if section not in (*sections, "all"):
         raise ValueError(f"No scan is in the section {section!r}. Choose from: {', '.join(sections)}, all.")
-    return [scan for scan in scans if section in (*scan.sections, "all")]
+    chosen = [scan for scan in scans if section in (*scan.sections, "all")]
+    taken = [name for name in sections if section in (name, "all")]
+    logger.info("Evaluating %d of %d scans: those in %s.", len(chosen), len(scans), " and ".join(taken))
+    return chosen
 
 
 def _contrast_names(scan: Scan) -> list[str]:

@@ -125,7 +125,7 @@ def test_an_unreadable_file_is_named_and_the_others_are_done(tmp_path, capsys):
     ("line", "message"),
     [
         (ENCODE.replace("--modality CT", ""), "scan_0.nii.gz: the modality is missing"),
-        (ENCODE.replace("CT", "PET"), "'PET' is unknown"),
+        (ENCODE.replace("CT", "SPECT"), "'SPECT' is unknown"),
         (ENCODE.replace("scans", "scnas"), "scnas doesn't exist"),
         (ENCODE.replace("weights_0", "nothing"), "nothing is not a file"),
         (f"{ENCODE} --spacing 1 2", "spacing must be"),

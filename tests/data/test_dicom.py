@@ -163,6 +163,23 @@ def test_uneven_slices_need_a_spacing_and_come_back_on_an_even_grid(levels, orie
     np.testing.assert_allclose(back.get_fdata()[1, 1, 1:-1], truth(back.affine, back.shape[2])[1:-1], atol=1e-2)
 
 
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ([2, 2, 52, 2], "52 mm after slice 3"),
+        ([2, 3.2, 2, 5, 5], "3.2 mm after slice 2"),
+        ([2, 2, 2, 9], "9 mm after slice 4"),
+        ([2, 20, 30, 2], "20 mm after slice 2"),
+    ],
+    ids=["in the middle", "beside a change", "at the end", "around a lone slice"],
+)
+def test_a_gap_is_refused_whatever_the_spacing(steps, message, tmp_path):
+    (scan,) = find_scans(write_slices(tmp_path, voxels((4, 4, len(steps) + 1)), heights(0, *np.cumsum(steps))), "ct")
+    for spacing in (None, 2):
+        with pytest.raises(ScanError, match=f"has a gap of {message}.*Complete the series"):
+            Preprocessing(spacing)(scan)
+
+
 def two_series(folder):
     write_slices(folder, ARRAY, EVEN)
     write_slices(folder, ARRAY, heights(12, 14), suffix=".ima", SeriesInstanceUID="1.2.4")

@@ -42,7 +42,7 @@ def test_a_scan_that_links_lead_to_is_taken_once_by_its_own_name(tmp_path):
         (tmp_path / "data" / link).symlink_to(target)
     assert [scan.name() for scan in find_scans(tmp_path / "data")] == ["one", "site/b", "two", "v2/a", "v2/series"]
     (scan,) = find_scans(write_json(tmp_path / "data/list.json", {"train": ["latest/a.nii"], "val": ["v2/a.nii"]}))
-    assert (scan.name(), scan.sections) == ("v2/a", ("training", "validation"))
+    assert (scan.name(), scan.sections) == ("v2/a", ("validation",))
 
 
 def test_a_scan_in_several_datalists_remembers_them_all(tmp_path):
@@ -67,11 +67,11 @@ def test_the_decathlon_form(tmp_path):
     ]
 
 
-def test_an_entry_has_its_own_modality_and_may_be_in_two_sections(tmp_path):
+def test_an_entry_has_its_own_modality_and_is_held_out_if_it_is_on_both_sides(tmp_path):
     document = {"training": [{"image": "a.nii", "modality": "mri_t1", "fold": 0}, "b.nii"], "Val": ["a.nii"]}
     a, b = find_scans([write_json(tmp_path / "list.json", document)], None, dataset_dir=tmp_path / "scans")
     assert (a.path, a.modality, a.fields) == (tmp_path / "scans/a.nii", "mri_t1", {"fold": 0})
-    assert (a.sections, b.sections) == (("training", "validation"), ("training",))
+    assert (a.sections, b.sections) == (("validation",), ("training",))
     assert [scan.modality for scan in find_scans(tmp_path / "list.json", "ct")] == ["mri_t1", "ct"]
 
 
@@ -140,5 +140,5 @@ def test_modalities_as_people_spell_them(text, name):
 
 
 def test_an_unknown_modality_is_refused_with_the_known_ones(tmp_path):
-    with pytest.raises(ValueError, match=r"'PET' is unknown.*ct_contrast"):
-        find_scans(tmp_path, "PET")
+    with pytest.raises(ValueError, match=r"'SPECT' is unknown.*ct_contrast"):
+        find_scans(tmp_path, "SPECT")

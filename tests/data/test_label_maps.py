@@ -112,20 +112,39 @@ def test_the_body_is_filled_with_its_lungs_and_without_the_table():
     assert (fill_body(labels, np.zeros_like(ct)) == np.where(labels, 7, 200)).all()
 
 
-@pytest.mark.parametrize("order", "CF")
-def test_a_ragged_body_is_that_of_scipys_morphology(order):
-    noise = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(40, 31, 22)), 3)
-    ct = np.asarray(np.where(noise > 0, 0, -1000), order=order)
+def disc(x, y, radius):
+    return np.hypot(*(np.indices((72, 48)) - np.reshape([x, y], (2, 1, 1)))) < radius
 
-    def largest(mask):
-        components = ndimage.label(mask)[0]
-        return components == np.bincount(components[mask]).argmax()
 
-    body = largest(ndimage.binary_erosion(~largest(ct < -800), np.ones((5, 5, 5)), border_value=1))
-    body = ndimage.binary_dilation(body, np.ones((7, 7, 7)))
-    body = ndimage.binary_erosion(body, np.ones((3, 3, 3)), border_value=1)
-    assert 0.05 < body.mean() < 0.95
-    np.testing.assert_array_equal(fill_body(np.zeros(ct.shape, np.uint8), ct), body * 200)
+def section(kind):
+    """Return an axial slice of a CT, and the body in it."""
+    body = {
+        "two legs": disc(22, 24, 11) | disc(50, 24, 10),
+        "arms": disc(36, 24, 18) | disc(8, 24, 6) | disc(64, 24, 6),
+        "cut by the field": disc(36, 24, 30),
+        "lungs and little air": disc(36, 24, 41),
+    }.get(kind, disc(36, 27, 18))
+    ct = np.where(body, 40, -1000)
+    if kind == "lungs and little air":
+        ct[disc(10, 24, 15) | disc(52, 24, 12)] = -850  # The border cuts the first open.
+    if kind == "hollow table":
+        ct[6:66, :10] = 200
+        ct[7:65, 1:9] = -900
+    if kind == "solid table":
+        ct[6:66, :7] = 200
+    return ct, body
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (2, 0, 1)])
+@pytest.mark.parametrize(
+    "kind", ["two legs", "arms", "cut by the field", "lungs and little air", "hollow table", "solid table"]
+)
+def test_the_body_is_found_but_for_its_edge(kind, axes):
+    ct, body = (np.dstack([plane] * 6) for plane in section(kind))
+    affine = np.diag([4.0, 4, 5, 1])[:, [*axes, 3]]
+    found = fill_body(np.zeros(ct.shape, np.uint8).transpose(axes), ct.transpose(axes), affine) == 200
+    edge = ndimage.maximum_filter(body, 3) & ~ndimage.minimum_filter(body, 3)
+    assert not ((found != body.transpose(axes)) & ~edge.transpose(axes)).any()
 
 
 def test_training_fills_the_body_of_a_ct_once(tmp_path):

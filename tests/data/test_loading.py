@@ -59,8 +59,8 @@ def test_the_modality_is_needed_unless_there_is_an_intensity_range(tmp_path):
     path = write_scan(tmp_path / "a.nii")
     with pytest.raises(ScanError, match="modality is missing"):
         LoadScan()(path)
-    with pytest.raises(ValueError, match="'PET' is unknown"):
-        LoadScan("PET")
+    with pytest.raises(ValueError, match="'SPECT' is unknown"):
+        LoadScan("SPECT")
     image = LoadScan(preprocessing=Preprocessing(intensity_range=(-1000, 1000)))(path)
     np.testing.assert_array_equal(image, ct_image(voxels()))
 

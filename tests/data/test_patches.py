@@ -22,7 +22,7 @@ from tests.workflows.configs import FIXTURES, run_here, start
 
 def write(path, seed):
     """Writes a CT, and returns what it is preprocessed to."""
-    voxels = np.random.default_rng(seed).integers(1, 1000, (32, 32, 32), np.int16)
+    voxels = np.random.default_rng(seed).integers(-999, 1000, (32, 32, 32), np.int16)
     nib.save(nib.Nifti1Image(voxels, np.eye(4)), path)
     return torch.tensor((voxels[None] + 1000) / 2000, dtype=torch.float32)
 
@@ -62,7 +62,7 @@ def test_the_store_follows_the_scan_its_modality_and_the_preprocessing(tmp_path)
     torch.testing.assert_close(dataset[0]["image"], expected)
 
     narrow = patches(tmp_path, preprocessing=Preprocessing(intensity_range=(0, 1000)))
-    torch.testing.assert_close(narrow[0]["image"], 2 * expected - 1)
+    torch.testing.assert_close(narrow[0]["image"], (2 * expected - 1).clamp(min=0))
     assert patches(tmp_path, "mri")[0]["image"].min() == 0
 
 

@@ -93,12 +93,6 @@ def test_nan_and_infinite_voxels_become_background(modality, background, tmp_pat
     assert torch.equal(image, preprocess(write_scan(tmp_path / "filled.nii", filled), modality)[0])
 
 
-@pytest.mark.parametrize("array", [voxels() + 1100, voxels() / 500], ids=["offset", "normalised"])
-def test_a_ct_in_other_units_is_a_warning(array, tmp_path, caplog):
-    preprocess(write_scan(tmp_path / "a.nii", array))
-    assert "a.nii is listed as CT" in caplog.text
-
-
 def test_an_mr_that_is_nearly_all_background_is_scaled_by_its_maximum(tmp_path):
     array = np.zeros((20, 20, 20), np.int16)
     array[3, 4, 5:7] = [40, 80]
@@ -117,6 +111,8 @@ def test_a_missing_modality_names_the_file(tmp_path):
         ({"spacing": 0}, "spacing"),
         ({"intensity_range": (5, 5)}, r"intensity_range .* \(5, 5\)"),
         ({"intensity_range": (0, float("inf"))}, "intensity_range"),
+        ({"intensity_range": (0, 1, 2)}, "a pair for each contrast"),
+        ({"intensity_range": [(0, 1), (3, 2)]}, "the lower first"),
         ({"intensity_range": 400}, "intensity_range"),
         ({"pad_to": 0}, "pad_to .* 0"),
         ({"pad_to": 2.5}, "pad_to"),

@@ -3,12 +3,15 @@
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from monai_ext.data import LatentCache, LatentDataset
 from monai_ext.data.cache.store import WritableCache
 from monai_ext.data.io.discovery import find_scans
+from monai_ext.data.io.label_lists import find_label_maps
+from monai_ext.data.io.stray_labels import is_label_map
 from tests.encoding import cached, encode
 from tests.scans import touch, voxels, write_json, write_scan, write_scans
 
@@ -111,7 +114,7 @@ def test_four_digits_may_number_the_cases(tmp_path):
 def test_encoding_again_removes_label_maps_that_were_cached_as_scans(tmp_path):
     write_scan(tmp_path / "task/imagesTr/a.nii")
     write_scan(tmp_path / "task/imagesTs/b.nii", seed=1)
-    label_map = write_scan(tmp_path / "task/labelsTr/a.nii", voxels() % 3)
+    label_map = write_scan(tmp_path / "task/labelsTr/a.nii", voxels(seed=2))
     encode(label_map, tmp_path)
     assert encode(tmp_path / "task", tmp_path) == ["encoded"] * 2
     assert [item["id"] for item in cached(tmp_path)] == ["imagesTr/a.nii", "imagesTs/b.nii"]
@@ -121,3 +124,77 @@ def test_encoding_again_removes_label_maps_that_were_cached_as_scans(tmp_path):
     assert encode(tmp_path / "task", tmp_path) == ["unchanged", "updated"]
     assert [item["label"] for item in cached(tmp_path)] == ["labelsTr/a.nii", "labelsTs/b.nii"]
     assert len(LatentCache(tmp_path / "cache")) == 2
+
+
+@pytest.mark.parametrize(("images", "labels"), [("images", "labels"), ("Images", "MASKS"), ("image", "mask")])
+def test_label_maps_beside_the_images_become_their_labels(images, labels, tmp_path):
+    touch(tmp_path, f"{images}/Case1.nii.gz", f"{images}/site/b.nii", f"{images}/c.nii")
+    touch(tmp_path, f"{labels}/case1.NII", f"{labels}/site/b.nrrd", f"{labels}/orphan.nii")
+    expected = [
+        (["Case1.nii.gz"], "training", f"{labels}/case1.NII"),
+        (["c.nii"], "training", None),
+        (["b.nii"], "training", f"{labels}/site/b.nrrd"),
+    ]
+    assert described(tmp_path, "ct") == described(tmp_path / images, "ct") == expected
+    found = {each.name: [path.name for path in each.images] for each in find_label_maps(tmp_path)}
+    assert found == {"case1": ["Case1.nii.gz"], "orphan": [], "site/b": ["b.nii"]}
+
+
+def test_folders_below_the_input_name_sections(tmp_path):
+    root = tmp_path / "test"
+    touch(root, "Train/a.nii", "val/images/b.nii", "val/labels/b.nii", "TESTING/deep/c.nii", "other/d.nii")
+    expected = {"a": ("training",), "b": ("validation",), "c": ("test",), "d": ("training",)}
+    for inputs in (root, list(root.iterdir())):
+        assert {scan.path.stem: scan.sections for scan in find_scans(inputs)} == expected
+    assert find_scans(root / "TESTING")[0].sections == ("training",)
+    assert find_scans(write_json(root / "list.json", ["val/images/b.nii"]))[0].sections == ("training",)
+
+
+def test_a_folder_of_samples_is_read_by_its_datalist(tmp_path):
+    touch(tmp_path, "drawn/a_000.nii.gz", "drawn/a_000_mask.nii.gz", "drawn/a_000_earlier1.nii.gz", "real/b.nii")
+    entry = {"image": "a_000.nii.gz", "label": "a_000_mask.nii.gz", "modality": "mri_t1"}
+    write_json(tmp_path / "drawn/datalist.json", {"monai_ext": "1", "training": [entry]})
+    write_json(tmp_path / "real/datalist.json", {"training": []})
+    drawn, real = find_scans(tmp_path, "ct")
+    assert (drawn.name(), drawn.modality, drawn.fields) == ("drawn/a_000", "mri_t1", {"label": entry["label"]})
+    assert (real.name(), real.modality) == ("real/b", "ct")
+    assert [each.name for each in find_label_maps(tmp_path / "drawn")] == ["a_000_mask"]
+
+
+def test_a_patient_on_both_sides_is_refused(tmp_path):
+    rows = (
+        "image,split,Patient\na.nii,train,P1\nb.nii,train,p1\nc.nii,val,P2\nd.nii,test,P2\ne.nii,train,\nf.nii,val,\n"
+    )
+    (tmp_path / "list.csv").write_text(rows)
+    assert len({scan.patient for scan in find_scans(tmp_path / "list.csv")}) == 4
+    (tmp_path / "list.csv").write_text(rows + "g.nii,test,P1\n")
+    with pytest.raises(ValueError, match=r"'p1' is on both sides.*a\.nii.*g\.nii is in test"):
+        find_scans(tmp_path / "list.csv")
+
+
+ORGANS = np.arange(120, dtype=np.uint8).reshape(12, 10, 1).repeat(6, 0).repeat(6, 1).repeat(3, 2)
+
+
+@pytest.mark.parametrize(
+    ("array", "expected"),
+    [
+        (voxels() % 3, True),
+        ((voxels() > 0) * np.float32(255), True),
+        (ORGANS, True),
+        (voxels() % 100, False),
+        (voxels() % 3 - 1, False),
+        (voxels() % 3 / 2, False),
+        (voxels() % 3 * 300, False),
+    ],
+    ids=["few", "binary", "many organs", "8-bit scan", "negative", "fractions", "large"],
+)
+def test_a_label_map_is_known_by_its_values(array, expected, tmp_path, caplog):
+    assert is_label_map(find_scans(write_scan(tmp_path / "a.nii", array))[0]) == expected
+    assert ("a.nii is a label map" in caplog.text) == expected
+
+
+@pytest.mark.slow
+def test_no_real_scan_is_taken_for_a_label_map_but_each_real_label_map_is(real_data):
+    scans = find_scans([real_data / "volumes", real_data / "hippocampus", real_data / "formats"])
+    assert [scan.path.name for scan in scans if is_label_map(scan)] == ["int64.nii.gz"]
+    assert all(map(is_label_map, find_scans(real_data / "hippocampus/labels")))

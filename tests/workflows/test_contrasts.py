@@ -86,7 +86,7 @@ def test_a_change_to_any_contrast_is_noticed(tmp_path):
     write_scan(tmp_path / "mr.nii", MR[::-1])
     assert len(prune_cache(tmp_path / "cache", dry_run=True)) == 1
     assert encode(inputs, tmp_path) == ["encoded"]
-    assert encode(write_json(inputs, [PAIR | {"modality": ["ct", "ct"]}]), tmp_path) == ["encoded"]
+    assert encode(write_json(inputs, [PAIR | {"modality": ["ct", "cbct"]}]), tmp_path) == ["encoded"]
     write_scan(tmp_path / "mr.nii", MR[1:])
     with pytest.raises(FailedInputsError):
         encode(inputs, tmp_path)
@@ -95,7 +95,7 @@ def test_a_change_to_any_contrast_is_noticed(tmp_path):
 
 def test_scans_with_other_numbers_of_contrasts_are_batched_apart_or_refused(tmp_path):
     datalist(tmp_path, "files")
-    inputs = write_json(tmp_path / "list.json", [PAIR, "mr.nii"])
+    inputs = write_json(tmp_path / "list.json", [PAIR, {"image": "mr.nii", "modality": "mr"}])
     encode(inputs, tmp_path)
     assert sorted(ShapeBatchSampler(LatentDataset(tmp_path / "cache"), batch_size=2)) == [[0], [1]]
 

@@ -18,8 +18,8 @@ from monai_ext import workflows
 from monai_ext.data import CacheError, LatentCache, LatentDataset, Preprocessing
 from monai_ext.data.cache import moves, update
 from monai_ext.data.cache.store import WritableCache
+from monai_ext.data.io.discovery import find_scans
 from monai_ext.data.io.files import Content
-from monai_ext.data.scan import Scan
 from monai_ext.workflows import FailedInputsError, Runtime, prune_cache
 from tests.encoding import assert_equal_images, cached, encode, saved_autoencoder, weights
 from tests.scans import ct_image, voxels, write_json, write_scan, write_scans
@@ -227,10 +227,10 @@ def test_a_latent_that_is_not_finite_is_never_stored(tmp_path):
 
 def test_a_bad_entry_of_a_datalist_fails_alone(tmp_path):
     good, unknown, missing = write_scans(tmp_path)
-    entries = [{"image": good.name, "modality": "Ct"}, {"image": unknown.name, "modality": "pet"}, missing.name]
+    entries = [{"image": good.name, "modality": "Ct"}, {"image": unknown.name, "modality": "spect"}, missing.name]
     with pytest.raises(FailedInputsError) as failure:
         encode(write_json(tmp_path / "list.json", entries), tmp_path, modality=None)
-    assert "'pet' is unknown" in failure.value.report.failed[str(unknown)]
+    assert "'spect' is unknown" in failure.value.report.failed[str(unknown)]
     assert "modality is missing" in failure.value.report.failed[str(missing)]
     assert_latents(tmp_path, *seeds(0))
 
@@ -348,26 +348,29 @@ def test_only_the_old_entries_of_misread_files_are_encoded_again(tmp_path, caplo
     assert all(entry.geometry.reader_version > 1 for entry in cache.entries().values())
 
 
-@pytest.mark.parametrize("alike", [False, True])
-def test_matching_moved_folders_takes_work_in_proportion_to_their_number(alike, scans, tmp_path, monkeypatch):
-    entry = next(iter(LatentCache(tmp_path / "cache").entries().values()))
-    monkeypatch.setattr(moves, "stat_of", lambda paths: (1, ""))
-    monkeypatch.setattr(Content, "of", lambda paths: content(paths[0]))
+def test_a_copy_that_differs_is_refused_until_it_is_clear_whether_it_replaces_the_folder(scans, tmp_path):
+    copy = shutil.copytree(scans, tmp_path / "copy")
+    write_scan(copy / "scan_1.nii.gz", seed=7)
+    with pytest.raises(CacheError, match=r"copy looks like a copy of.*scan_1\.nii\.gz differs.*give both"):
+        encode(copy, tmp_path)
+    assert_latents(tmp_path, *seeds(0, 1, 2))
+    scans.rename(tmp_path / "old")
+    assert encode(copy, tmp_path) == ["updated", "encoded", "updated"]
+    assert_latents(tmp_path, *seeds(0, 7, 2))
 
-    def content(path):
-        return Content("new" if "fresh" in path.parts else "same" if alike else path.parts[-2][1:], 1, "")
 
+def test_matching_moved_folders_takes_work_in_proportion_to_their_number(tmp_path):
     def calls(count):
-        olds = [Path(f"/none/p{index}/ct.nii") for index in range(count)]
-        unlisted = {old: replace(entry, scan=Scan(old, old.parent), content=content(old)) for old in olds}
-        paths = [Path(f"/none/{kind}{index}/ct.nii") for kind in ("q", "fresh/") for index in range(count)]
+        project = tmp_path / str(count)
+        for number in range(count):
+            write_scan(project / f"old/p{number}/ct.nii", voxels((4, 4, 4), number))
+        encode(project / "old", project, preprocessing=Preprocessing(pad_to=8))
+        scans = find_scans((project / "old").rename(project / "new"))
         with cProfile.Profile() as profile:
-            moved = moves._by_content({path: Scan(path, path.parent) for path in paths}, unlisted)
-            assert not moves._by_folder(paths[count:], {**unlisted, Path("left"): entry}, moved)
-        assert sorted(moved.values()) == sorted(olds)
+            assert not moves.follow_moves(WritableCache(project / "cache"), scans)
         return pstats.Stats(profile).total_calls
 
-    assert calls(200) < 5 * calls(50)
+    assert calls(40) < 4.4 * calls(10)
 
 
 def test_a_renamed_scan_takes_its_own_entry_and_not_that_of_an_identical_scan(tmp_path):

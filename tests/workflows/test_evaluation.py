@@ -67,6 +67,15 @@ def test_sections(section, names, datalist, tmp_path):
     assert [row["scan"] for row in rows] == list(table(tmp_path)) == list(names)
 
 
+@pytest.mark.parametrize("held_out", ["test", "external"])
+def test_without_a_validation_section_the_held_out_scans_are_taken(held_out, datalist, tmp_path, caplog):
+    caplog.set_level("INFO", "monai_ext")
+    (tmp_path / "list.json").write_text(json.dumps({"train": ["a.nii.gz"], held_out: [{"image": "c.nii.gz"}]}))
+    rows = evaluate(tmp_path / "list.json", WEIGHTS, tmp_path, modality="ct", dataset_dir=datalist.parent)
+    assert [row["scan"] for row in rows] == ["c"]
+    assert f"1 of 2 scans: those in {held_out}" in caplog.text
+
+
 def test_an_empty_section_is_refused(datalist, tmp_path):
     with pytest.raises(ValueError, match=r"'test'\. Choose from: training, validation, all"):
         evaluate(datalist, WEIGHTS, tmp_path, section="test")

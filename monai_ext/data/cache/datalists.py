@@ -37,6 +37,10 @@ class Datalists:
         places = self._read(*listing)
         return None if places is None else self._place(scan.path) in places
 
+    def sections(self, listing: Listing, scan: Scan) -> tuple[str, ...]:
+        """Return the sections in which a datalist has a scan."""
+        return (self._read(*listing) or {}).get(self._place(scan.path), ())
+
     def have_dropped(self, scan: Scan, others: Iterable[Listing] = (), force: bool = False) -> bool:
         """
         Return whether a scan was taken out of one of its datalists, and is in none of the rest and none of `others`.
@@ -52,10 +56,10 @@ class Datalists:
             return False
         return not any(self.lists(listing, scan) for listing in others)
 
-    def _places_in(self, datalist: Path, dataset_dir: Path) -> set[str] | None:
+    def _places_in(self, datalist: Path, dataset_dir: Path) -> dict[str, tuple[str, ...]] | None:
         try:
-            paths = [scan.path for scan in find_scans(datalist, dataset_dir=dataset_dir)]
+            scans = find_scans(datalist, dataset_dir=dataset_dir)
         except (ValueError, OSError):
             return None
         # For `cache import`, a datalist may name the scan in place of its latent's file.
-        return {self._place(each) for path in paths for each in (path, embedding_path(path))}
+        return {self._place(path): scan.sections for scan in scans for path in (scan.path, embedding_path(scan.path))}

@@ -2,44 +2,80 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
+from monai_ext.data.cache.entry import CacheSettings, Entry
 from monai_ext.data.errors import MissingLibraryError, ScanError, naming
 from monai_ext.data.io.dicom import series_in
 from monai_ext.data.io.dicom_files import read_frames
 from monai_ext.data.io.files import NIFTI_SUFFIXES, split_suffix
 from monai_ext.data.io.itk import read_with_itk
 from monai_ext.data.io.reading import open_volume
+from monai_ext.data.io.volume import in_millimetres
 from monai_ext.data.transforms.geometry import READER_VERSION, Geometry
+from monai_ext.data.transforms.preprocessing import Preprocessing
+from monai_ext.data.transforms.regrid import steps_along
 
-__all__ = ["READER_VERSION", "needs_reencoding"]
+__all__ = ["READER_VERSION", "is_outdated"]
+
+# No memory is reserved for a scan that is only checked, so threads check one at a time.
+_READING = threading.Lock()
+
+
+def is_outdated(entry: Entry, settings: CacheSettings) -> bool:
+    """
+    Return whether an entry's scan now gives another image than the one that was encoded, or is now refused.
+
+    This costs nothing for an entry of this release, and reads the scan of an older one. A scan that can't be checked,
+    because a library is missing or the system can't read it just now, raises `ScanError`: its entry may well be right.
+    """
+    if entry.geometry.reader_version >= READER_VERSION or entry.frozen:
+        return False
+    return needs_reencoding(entry.scan.path, entry.geometry) or _is_preprocessed_differently(entry, settings)
 
 
 def needs_reencoding(path: Path, geometry: Geometry) -> bool:
-    """
-    Return whether a scan is now read differently than when `geometry` was made from it, or is now refused.
-
-    This costs nothing for NIfTI, or for a geometry of this release. Otherwise it reads the headers, and tests a
-    compressed file's checksum or one file of a DICOM series. A scan that can't be checked, because a library is missing
-    or the system can't read it just now, raises `ScanError`: its entry may well be right.
-    """
-    if geometry.reader_version >= READER_VERSION or split_suffix(path.name)[1] in NIFTI_SUFFIXES:
+    """Return whether version 1, which took the grid of all formats but NIfTI from SimpleITK, misread a file."""
+    if geometry.reader_version > 1 or split_suffix(path.name)[1] in NIFTI_SUFFIXES:
         return False
-    try:
+    with _suppressing_refusal():
         volume = open_volume(path, max_voxels=2**63)
         volume.check()
         # A thousandth of a voxel is rounding.
         shift = np.linalg.solve(volume.affine, geometry.original_affine) - np.eye(4)
-        if list(volume.shape) != geometry.original_size or np.abs(shift).max() > 1e-3:
-            return True
-        return path.is_dir() and _values_differ(path)
+        if list(volume.shape) == geometry.original_size and np.abs(shift).max() <= 1e-3:
+            return path.is_dir() and _values_differ(path)
+    return True
+
+
+def _is_preprocessed_differently(entry: Entry, settings: CacheSettings) -> bool:
+    """Versions 1 and 2 didn't average, scaled MR from its minimum, and took gaps and any values in a CT."""
+    geometry = entry.geometry
+    spacing = settings.preprocessing["spacing"]
+    source_affine = in_millimetres(np.array(geometry.original_affine), geometry.unit)
+    if spacing and steps_along(source_affine, np.array(geometry.affine)).max() > 1:
+        return True
+    fixed_range = settings.preprocessing.get("intensity_range")
+    preprocessing = Preprocessing(spacing, max_voxels=2**63, intensity_range=fixed_range, pad_to=1)
+    with _READING, _suppressing_refusal():
+        ranges = preprocessing(entry.scan)[1].intensity_ranges
+        return [low for low, _ in ranges] != [low for low, _ in geometry.intensity_ranges]
+    return True
+
+
+@contextmanager
+def _suppressing_refusal() -> Iterator[None]:
+    """Suppress a `ScanError` that is the scan's own fault."""
+    try:
+        yield
     except ScanError as error:
         if isinstance(error, MissingLibraryError) or getattr(error.__cause__, "errno", None):
             raise
-        return True
 
 
 def _values_differ(folder: Path) -> bool:

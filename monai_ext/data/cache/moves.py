@@ -1,17 +1,22 @@
-"""Recognising scans that have moved, so that they keep their entries."""
+"""
+Recognising scans that have moved, so that they keep their entries.
+
+A scan has moved if its bytes are at a new path and its old file is gone. A folder has moved, or was copied, if one of
+its scans is unchanged at the same place in another folder, and none is left behind. It takes its edited scans along.
+"""
 
 from __future__ import annotations
 
 import os
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
 from monai_ext.data.cache.entry import Entry
 from monai_ext.data.cache.store import WritableCache
-from monai_ext.data.errors import DamageError
+from monai_ext.data.errors import CacheError, DamageError
 from monai_ext.data.io.files import Content, real_place, stat_of
 from monai_ext.data.scan import Scan
 
@@ -27,121 +32,84 @@ def follow_moves(cache: WritableCache, scans: Sequence[Scan]) -> list[Entry]:
         with suppress(DamageError, FileNotFoundError):
             unlisted[place] = cache.header(views[place][min(views[place])])
 
+    new = {scan.path: scan for place, scan in places.items() if "" not in views.get(place, ())}
+    twins = _twins(new, unlisted)
+    moves = {path: place for path, place in twins.items() if _has_left(unlisted[place].scan.path, path)}
+    in_use = {folder for scan in scans if scan.path not in new for folder in scan.path.parents}
+    folders = [pair for pair in _folders_of(twins, unlisted) if pair[0] not in in_use]
+    left = {place: entry.scan.path for place, entry in unlisted.items()}
+    for place in moves.values():
+        del left[place]
+    moves |= _with_their_folders(folders, left, new.keys() - moves.keys(), twins, cache.folder.resolve())
     # After a kill the next run must come to the same conclusions. So the unchanged scans, which are the evidence for
     # the changed ones, move last, and so does each scan's unflipped view, which says that the scan is known.
-    new = {scan.path: scan for place, scan in places.items() if "" not in views.get(place, ())}
-    linked = _by_link(new, unlisted)
-    for path, place in linked.items():
-        del new[path], unlisted[place]
-    unchanged = _without_lookalikes(_by_content(new, unlisted), unlisted)
-    changed = _by_folder([path for path in new if path not in unchanged], unlisted, unchanged)
-    for path, place in (linked | changed | unchanged).items():
-        unlisted.pop(place, None)
-        for flip, file in sorted(views[place].items(), reverse=True):
+    for path in sorted(moves, key=twins.__contains__):
+        unlisted.pop(moves[path], None)
+        for flip, file in sorted(views[moves[path]].items(), reverse=True):
             with suppress(FileNotFoundError):  # Another writer was faster.
                 os.replace(file, cache.file_of(path, flip))
     return list(unlisted.values())
 
 
-def _by_link(new: Mapping[Path, Scan], unlisted: Mapping[Path, Entry]) -> dict[Path, Path]:
-    """Match the scans that are now reached through a link to their folder, or no longer through one."""
-    known = {real_place(entry.scan.path): place for place, entry in unlisted.items()} if new else {}
-    places = {path: known.pop(real_place(path), None) for path in new if known}
-    return {path: place for path, place in places.items() if place}
+def _twins(new: Mapping[Path, Scan], unlisted: Mapping[Path, Entry]) -> dict[Path, Path]:
+    """Match each new path with an entry of the same file, or of the same bytes and the most similar path."""
+    by_file = {real_place(entry.scan.path): place for place, entry in unlisted.items()}
+    by_bytes = defaultdict(list)
+    for place, entry in unlisted.items():
+        by_bytes[entry.content.sha256].append(place)
+    sizes = {entry.content.size for entry in unlisted.values()}
 
-
-def _by_content(new: Mapping[Path, Scan], unlisted: Mapping[Path, Entry]) -> dict[Path, Path]:
-    """A file with an entry's content may be that entry's scan if it has the same name, or the old file is gone."""
-    # Each entry is filed under every ending of its old path, and under the empty one only if the old file is gone.
-    by_ending = defaultdict(list)
-    sizes = set()
-    for place, entry in reversed(list(unlisted.items())):
-        is_gone = not os.path.exists(entry.scan.path)
-        for ending in _endings(entry.scan.path):
-            if ending or is_gone:
-                by_ending[entry.content.sha256, ending].append(place)
-        sizes.add((entry.content.size, None if is_gone else entry.scan.path.name))
-
-    moves = {}
-    taken = set()
+    twins = {}
     for path, scan in new.items() if unlisted else ():
         with suppress(OSError):  # It is reported when its turn comes.
-            size = stat_of(scan.paths)[0]
-            if (size, None) in sizes or (size, path.name) in sizes:
-                digest = Content.of(scan.paths).sha256
-                for ending in _endings(path):
-                    candidates = by_ending.get((digest, ending), [])
-                    while candidates and candidates[-1] in taken:
-                        candidates.pop()
-                    if candidates:
-                        moves[path] = candidates.pop()
-                        taken.add(moves[path])
-                        break
-    return moves
+            if real_place(path) in by_file:
+                twins[path] = by_file.pop(real_place(path))
+            elif stat_of(scan.paths)[0] in sizes and (candidates := by_bytes[Content.of(scan.paths).sha256]):
+                olds = {place: unlisted[place].scan.path for place in candidates}
+                ranks = {place: (_shared_ending(old, path), not old.exists()) for place, old in olds.items()}
+                twins[path] = max(ranks, key=ranks.__getitem__)
+                candidates.remove(twins[path])
+    return twins
 
 
-def _without_lookalikes(moves: Mapping[Path, Path], unlisted: Mapping[Path, Entry]) -> dict[Path, Path]:
-    """
-    Drop the matches that are only a second copy of one file.
-
-    While the old file exists, it counts as moved only if its whole folder was copied. The sign of that is a folder of
-    the same name, or more than one matching file in it.
-    """
-    folders = _moved_folders(moves, unlisted)
-    kept = {}
-    for path, place in moves.items():
-        old = unlisted[place].scan.path
-        if not os.path.exists(old) or _shared_ending(old, path) > 1 or folders[old.parent, path.parent] > 1:
-            kept[path] = place
-    return kept
+def _has_left(old: Path, new: Path) -> bool:
+    return not os.path.exists(old) or real_place(old) == real_place(new)
 
 
-def _by_folder(new: Sequence[Path], unlisted: Mapping[Path, Entry], moves: Mapping[Path, Path]) -> dict[Path, Path]:
-    """Match the scans that changed while their folder moved. The unchanged scans in it show where it went."""
-    folders = _moved_folders(moves, unlisted)
-    taken = set(moves.values())
-    left = {entry.scan.path: place for place, entry in unlisted.items() if place not in taken}
+def _folders_of(twins: Mapping[Path, Path], unlisted: Mapping[Path, Entry]) -> list[tuple[Path, Path]]:
+    """Return the old and the new folders below which a scan has the same place, outer ones first."""
+    pairs = ((unlisted[place].scan.path, new) for new, place in twins.items())
+    return sorted({(old.parents[n], new.parents[n]) for old, new in pairs for n in range(_shared_ending(old, new))})
 
-    # Two indexes, so that the time grows with the number of scans, and not with scans times folders.
-    came_from = defaultdict(set)
-    holders = defaultdict(set)
-    for old_folder, new_folder in folders:
-        came_from[new_folder].add(old_folder)
-    for old in left:
-        for depth, folder in enumerate(old.parents, start=1):
-            holders[old.parts[-depth:]].add(folder)
-    matches: dict[tuple[Path, Path], dict[Path, Path]] = defaultdict(dict)
-    for path in new if left else ():
-        for depth, new_folder in enumerate(path.parents, start=1):
-            ending = path.parts[-depth:]
-            for old_folder in came_from[new_folder] & holders[ending]:
-                matches[old_folder, new_folder][path] = old_folder.joinpath(*ending)
 
+def _with_their_folders(
+    folders: list[tuple[Path, Path]], left: dict[Path, Path], new: set[Path], twins: Container[Path], cache_dir: Path
+) -> dict[Path, Path]:
+    """Match new paths with the entries that are `left`, whose old paths that gives, where a whole folder has moved."""
+    places_in = defaultdict(list)
+    for place, old in left.items():
+        for folder in old.parents:
+            places_in[folder].append(place)
     found: dict[Path, Path] = {}
-    for (old_folder, new_folder), unchanged in folders.most_common():
-        olds = {path: old for path, old in matches[old_folder, new_folder].items() if old in left}
-        # Two folders that still stand side by side and have only a few files in common are two datasets.
-        if unchanged > len(olds) or not old_folder.exists():
-            found |= {path: left.pop(old) for path, old in olds.items() if path not in found}
+    for old_folder, new_folder in folders:
+        olds = {new_folder / left[p].relative_to(old_folder): p for p in places_in[old_folder] if p in left}
+        copied = {path for path, place in olds.items() if os.path.exists(left[place])}
+        if not copied <= new:
+            continue
+        edited = sorted(path for path in copied if path not in twins)
+        if edited and not cache_dir.is_relative_to(new_folder):  # A cache that was copied along is the copy's.
+            raise CacheError(
+                f"{new_folder} looks like a copy of the cached {old_folder}, but {edited[0]} differs. If it takes that "
+                "folder's place, rename the old one first. To keep both, give both as inputs."
+            )
+        for path in olds.keys() & new:
+            found[path] = olds[path]
+            del left[olds[path]]
+            new.remove(path)
     return found
 
 
-def _endings(path: Path) -> list[tuple[str, ...]]:
-    """Return a path's endings, from the whole path down to its name, and then the empty one."""
-    return [path.parts[start:] for start in range(len(path.parts) + 1)]
-
-
 def _shared_ending(old: Path, new: Path) -> int:
-    pairs = zip(reversed(old.parts), reversed(new.parts), strict=False)
+    """Return how many parts two paths have in common at their ends."""
+    pairs = zip(reversed(old.parts), reversed(new.parts[1:]), strict=False)
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-
-
-def _moved_folders(moves: Mapping[Path, Path], unlisted: Mapping[Path, Entry]) -> Counter[tuple[Path, Path]]:
-    """Return the folders that moved, before and after, each with the number of files that kept their place in it."""
-    folders: Counter[tuple[Path, Path]] = Counter()
-    for new, place in moves.items():
-        old = unlisted[place].scan.path
-        shared = _shared_ending(old, new)
-        if old != new and shared:
-            folders[old.parents[shared - 1], new.parents[shared - 1]] += 1
-    return folders

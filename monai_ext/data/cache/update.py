@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import torch
 
 from monai_ext.data.cache.datalists import Datalists, listings_of
 from monai_ext.data.cache.entry import Entry, Moments
-from monai_ext.data.cache.migration import READER_VERSION, needs_reencoding
+from monai_ext.data.cache.migration import READER_VERSION, is_outdated
 from monai_ext.data.cache.store import WritableCache
 from monai_ext.data.errors import DamageError, ScanError, naming
 from monai_ext.data.io.files import Content, parts_of, stat_of
+from monai_ext.data.io.stray_labels import is_label_map
 from monai_ext.data.modality import is_ct
-from monai_ext.data.scan import Scan, common_root
+from monai_ext.data.scan import HELD_OUT, Scan, common_root, joined_sections
 from monai_ext.data.transforms.geometry import Geometry
 
 __all__ = ["EntryUpdate"]
+
+logger = logging.getLogger(__name__)
 
 
 class EntryUpdate:
@@ -59,19 +64,31 @@ class EntryUpdate:
         """Compare the remaining entries with the scan's listing. Valid ones get its new path and fields at once."""
         scan = replace(scan, modality=scan.checked_modality())
         self.scan = _merged(scan, self._before.scan, datalists) if self._before else scan
-        geometries = [entry.geometry for entry in self._valid.values()]
-        is_outdated = bool(geometries) and needs_reencoding(scan.path, min(geometries, key=lambda g: g.reader_version))
+        outdated = cache(self._is_outdated)
         for flip, entry in list(self._valid.items()):
-            if is_outdated:
-                self._mark_stale(flip, "an earlier release misread it")
-            elif len(entry.scan.checked_modalities()) != len(scan.checked_modalities()):
+            if len(entry.scan.checked_modalities()) != len(scan.checked_modalities()):
                 # The same bytes hold as many contrasts as before. Reading will refuse the scan, and the entry is right.
                 del self._valid[flip]
                 self.missing[flip] = "it is listed with another number of modalities"
             elif [*map(is_ct, entry.scan.checked_modalities())] != [*map(is_ct, scan.checked_modalities())]:
                 self._mark_stale(flip, f"its modality changed from {entry.scan.modality} to {scan.modality}")
-            elif (entry.scan, entry.content) != (self.scan, self.content):
+            elif outdated():
+                self._mark_stale(flip, "an earlier release misread it")
+            elif (entry.scan, entry.content, entry.geometry.reader_version) != (
+                self.scan,
+                self.content,
+                READER_VERSION,
+            ):
                 self._rewrite_header(flip)
+
+    def passes_over(self) -> bool:
+        """Return whether the scan is a label map, and if so, remove its entries. One of this release vouches for it."""
+        versions = [entry.geometry.reader_version for entry in self._valid.values()]
+        if READER_VERSION in versions or not is_label_map(self.scan):
+            return False
+        for flip in [*self._valid, *self.missing]:
+            self._file(flip).unlink(missing_ok=True)
+        return True
 
     def check_unmodified(self) -> None:
         """After reading the scan: raise unless what was read is the content that its entries will record."""
@@ -104,6 +121,10 @@ class EntryUpdate:
         except Exception:
             self.discard_stale()
             raise
+
+    def _is_outdated(self) -> bool:
+        oldest = min(self._valid.values(), key=lambda entry: entry.geometry.reader_version)
+        return is_outdated(replace(oldest, scan=self.scan), self.cache.settings)
 
     def _file(self, flip: str) -> Path:
         return self.cache.file_of(self.scan.path, flip)
@@ -158,7 +179,7 @@ def _merged(scan: Scan, before: Scan, datalists: Datalists) -> Scan:
     Return a scan as it is listed now, with what its entry knew besides.
 
     Naming it again by itself or by its folder takes away neither its datalist's fields nor its root. It stays in each
-    earlier datalist that hasn't dropped it.
+    earlier datalist that hasn't dropped it, and held out if one of those says so.
     """
     stayed = before.path == scan.path
     if stayed:
@@ -170,9 +191,14 @@ def _merged(scan: Scan, before: Scan, datalists: Datalists) -> Scan:
     # A folder's layout gives a section and a label too. That counts unless a datalist has said more.
     if before.dataset_dir and not scan.datalist and (before.datalist or not scan.dataset_dir):
         datalist = before.datalist if (before.datalist, before.dataset_dir) in earlier else None
-        scan = replace(
-            scan, sections=before.sections, fields=before.fields, datalist=datalist, dataset_dir=before.dataset_dir
-        )
+        scan = replace(scan, fields=before.fields, datalist=datalist, dataset_dir=before.dataset_dir)
+    if not now and (stayed or before.datalist) and before.sections and scan.sections == ("training",):
+        scan = replace(scan, sections=joined_sections(before.sections))
+    for listing in earlier:
+        held_out = HELD_OUT.intersection(datalists.sections(listing, scan))
+        if held_out and "training" in scan.sections:
+            logger.warning("%s stays held out, for as long as %s holds it out.", scan.path, listing[0])
+            scan = replace(scan, sections=joined_sections([*scan.sections, *held_out]))
     return replace(scan, other_datalists=tuple(sorted({*now, *earlier} - {(scan.datalist, scan.dataset_dir)})))
 
 

@@ -23,7 +23,8 @@ from monai_ext.data.errors import CacheError, ScanError
 from monai_ext.data.io.datalist import held_out_section, section_name
 from monai_ext.data.io.discovery import Inputs, find_scans
 from monai_ext.data.io.label_lists import ListedLabelMap
-from monai_ext.data.scan import Scan, common_root
+from monai_ext.data.io.stray_labels import without_label_maps
+from monai_ext.data.scan import HELD_OUT, Scan, common_root
 from monai_ext.data.transforms.geometry import Geometry
 from monai_ext.data.transforms.preprocessing import Preprocessing, flip_view, parse_flips
 from monai_ext.utils.arguments import integer
@@ -102,7 +103,10 @@ class _Latents(Dataset):
         section = section and section_name(section)
         if section and section not in self.sections:
             raise ValueError(f"No scan is in the section {section!r}. The sections are: {', '.join(self.sections)}.")
-        super().__init__([i for i, view in enumerate(views) if not section or section in view.sections], transform)
+        chosen = [index for index, view in enumerate(views) if not section or section in view.sections]
+        if section == "training":  # An old cache may have a scan on both sides, or even all of them.
+            chosen = [index for index in chosen if HELD_OUT.isdisjoint(views[index].sections)] or chosen
+        super().__init__(chosen, transform)
         self.sample = sample
         self.contrasts = [views[view].contrasts for view in self.data]
         self._scale = scale
@@ -193,6 +197,8 @@ class LatentDataset(_Latents):
         not_held_out = []
         for file in self.cache.files():
             entry = self.cache.header(file)
+            if not entry.scan.sections:  # It was taken off its datalist.
+                continue
             rows.append(
                 (_View.of(entry.scan, entry.flip), str(file), tuple(entry.shape[1:]), entry.frozen, entry.moments)
             )
@@ -279,7 +285,7 @@ class OnTheFlyDataset(_Latents):
         transform: Callable | None = None,
         in_channels: int | None = None,
     ) -> None:
-        scans = find_scans(inputs, modality, dataset_dir)
+        scans = without_label_maps(find_scans(inputs, modality, dataset_dir))
         self._scans = {str(scan.path): scan for scan in scans}
         views = [_View.of(scan, flip) for scan in scans for flip in parse_flips(flips)]
         columns = _Columns()

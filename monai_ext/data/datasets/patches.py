@@ -140,7 +140,7 @@ class CentralPatches(_Patches):
         >>> import nibabel
         >>> from monai_ext.workflows import list_training_scans
         >>> scans = list_training_scans(f"{nibabel.__path__[0]}/tests/data/anatomical.nii", "mri_t1")
-        >>> len(CentralPatches(scans))  # Only a datalist can hold scans out.
+        >>> len(CentralPatches(scans))  # This scan isn't held out.
         0
     """
 

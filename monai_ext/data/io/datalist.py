@@ -9,7 +9,8 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, ValuesView
+from collections.abc import Iterable, Iterator, ValuesView
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
@@ -19,23 +20,25 @@ from typing import Any
 from monai_ext.data.io.files import split_suffix
 from monai_ext.data.io.tables import has_header, read_table
 from monai_ext.data.modality import join_modalities
-from monai_ext.data.scan import Scan
+from monai_ext.data.scan import HELD_OUT, Scan
 from monai_ext.utils.fields import is_blank
 
 __all__ = [
-    "DATALIST_SUFFIXES",
     "Row",
+    "datalist_of_samples",
     "held_out_section",
+    "is_datalist",
     "label_map_path",
     "locate",
     "read_datalist",
     "read_rows",
     "section_name",
+    "sections_among",
 ]
 
 logger = logging.getLogger(__name__)
 
-DATALIST_SUFFIXES = (".json", ".csv", ".tsv", ".txt")
+_SUFFIXES = (".json", ".csv", ".tsv", ".txt")
 
 # Copying and saving a field recurse through it, and Python allows only so many levels.
 _MAX_DEPTH = 100
@@ -89,6 +92,11 @@ class Row:
                 f'{self.place} must be a path, or have a path or a list of paths as its "{key}", but it is {entry}.'
             )
         return [locate(name, self.dataset_dir) for name in names]
+
+
+def is_datalist(path: Path) -> bool:
+    """Return whether a path has the suffix of a datalist, and is no folder."""
+    return path.suffix.lower() in _SUFFIXES and not path.is_dir()
 
 
 def read_datalist(path: Path, dataset_dir: Path | None = None, inherit_modality: bool = True) -> list[Scan]:
@@ -162,6 +170,21 @@ def read_rows(path: Path, dataset_dir: Path | None, key: str) -> list[Row]:
 def section_name(text: str) -> str:
     """Return one name for the usual spellings of a section: ``"Val"`` is ``"validation"``."""
     return _SECTIONS.get(text.strip().lower(), text)
+
+
+def sections_among(names: Iterable[str]) -> list[str]:
+    """Return the sections that some of these names, such as those of folders, are spellings of."""
+    return [name for name in map(section_name, names) if name in _SECTIONS]
+
+
+def datalist_of_samples(folder: Path) -> Path | None:
+    """Return the datalist that `sample` wrote in a folder, if it wrote one."""
+    path = folder / "datalist.json"
+    with suppress(OSError, ValueError, RecursionError):
+        document = json.loads(path.read_bytes())
+        if isinstance(document, dict) and "monai_ext" in document:
+            return path
+    return None
 
 
 def locate(text: str, folder: Path) -> Path:
@@ -241,7 +264,7 @@ def _sections(document: Any, path: Path, key: str) -> Iterator[tuple[str, list]]
 
 def held_out_section(fields: dict[str, Any]) -> str | None:
     """Return ``"validation"`` or ``"test"`` if an entry's ``section`` or ``split`` says so."""
-    return next((name for name in _own_sections(fields) if name in ("validation", "test")), None)
+    return next((name for name in _own_sections(fields) if name in HELD_OUT), None)
 
 
 def _own_sections(fields: dict[str, Any]) -> Iterator[str]:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from monai_ext.data.io.datalist import DATALIST_SUFFIXES, read_datalist
+from monai_ext.data.io.datalist import datalist_of_samples, is_datalist, read_datalist, sections_among
 from monai_ext.data.io.dicom_files import may_be_slice
 from monai_ext.data.io.files import is_dicom, main_path, real_place, split_suffix
 from monai_ext.data.io.layout import apply_layout
 from monai_ext.data.modality import join_modalities, parse_modalities
-from monai_ext.data.scan import Scan, common_root
+from monai_ext.data.scan import HELD_OUT, Scan, check_patients, common_root, joined_sections
 
 __all__ = ["Inputs", "find_scans", "walk"]
+
+logger = logging.getLogger(__name__)
 
 Inputs = str | os.PathLike | Sequence[str | os.PathLike]
 
@@ -25,7 +28,8 @@ def find_scans(inputs: Inputs, modality: str | None = None, dataset_dir: str | o
     List each scan once, in the order of their paths. No voxels are read, and a broken scan is listed too.
 
     Args:
-        inputs: files, folders (searched at any depth) and datalists. `apply_layout` pairs scans and label maps.
+        inputs: files, folders (searched at any depth) and datalists. `apply_layout` pairs scans and label maps, and
+            folders such as ``val`` below an input name their scans' section.
         modality: for every scan whose datalist entry names none. Several, for contrasts, are separated by commas.
         dataset_dir: the folder that a datalist's relative paths start from; by default the datalist's own.
     """
@@ -42,29 +46,58 @@ def find_scans(inputs: Inputs, modality: str | None = None, dataset_dir: str | o
         )
     root = common_root(found)
     found = [replace(s, path=main_path(s.path), other_paths=tuple(map(main_path, s.other_paths))) for s in found]
-    found = apply_layout(found, modality)
+    found = [_with_folders_section(scan, root) for scan in apply_layout(found, modality)]
     if any(root in scan.paths for scan in found):  # A DICOM series is named after its folder.
         root = root.parent
     ordered = sorted(_each_once(found), key=lambda scan: str(scan.path))
+    check_patients(ordered)
     return [replace(scan, root=root, modality=scan.modality or modality) for scan in ordered]
 
 
 def _expand(path: Path, modality: str | None, dataset_dir: Path | None) -> list[Scan]:
     if path.is_dir():
         folder = path.resolve()
-        return [Scan(file, folder) for file in walk(folder)]
+        scans = []
+        for file in walk(folder):
+            if is_datalist(file):
+                named = sections_among(file.relative_to(folder).parts)
+                scans += [_put_in(named, replace(scan, root=folder)) for scan in read_datalist(file)]
+            else:
+                scans.append(Scan(file, folder))
+        return scans
     # A link keeps its own name: what it points to may be named after its hash.
     path = path.parent.resolve() / path.name
-    is_datalist = path.suffix.lower() in DATALIST_SUFFIXES
-    if not path.exists() and (is_datalist or not split_suffix(path.name)[1]):
+    if not path.exists() and (is_datalist(path) or not split_suffix(path.name)[1]):
         raise ValueError(f"{path} doesn't exist.")
-    return read_datalist(path, dataset_dir, not modality) if is_datalist else [Scan(path, path.parent)]
+    return read_datalist(path, dataset_dir, not modality) if is_datalist(path) else [Scan(path, path.parent)]
+
+
+def _with_folders_section(scan: Scan, root: Path) -> Scan:
+    """
+    Hold a scan out if a folder below its input says so. `root` is the common folder of all inputs.
+
+    The name of one input among several counts too, so that ``data/train data/test`` means the same as ``data``.
+    """
+    top = root if scan.root == root else scan.root.parent
+    return scan if scan.datalist else _put_in(sections_among(scan.path.relative_to(top).parts), scan)
+
+
+def _put_in(sections: list[str], scan: Scan) -> Scan:
+    return replace(scan, sections=joined_sections([*scan.sections, *sections]))
 
 
 def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Yield the image files and the folders of DICOM series below a folder, which lies in the folders `above`."""
+    """
+    Yield the image files and the folders of DICOM series below a folder, which lies in the folders `above`.
+
+    For a folder that `sample` wrote, its datalist is yielded instead.
+    """
     real = folder.resolve()
     if real in above:  # A link that leads back up.
+        return
+    datalist = datalist_of_samples(folder)
+    if datalist:
+        yield datalist
         return
     is_series = False
     for path in sorted(folder.iterdir()):
@@ -92,13 +125,23 @@ def _each_once(found: list[Scan]) -> list[Scan]:
     # The path without links comes first, and gives the scan its name.
     for place, scan in sorted(zip(places, found, strict=True), key=lambda pair: pair[0] != str(pair[1].path)):
         scans[place] = _merge(scans[place], scan) if place in scans else scan
+    listed = [place for place, scan in zip(places, found, strict=True) if scan.datalist and "training" in scan.sections]
+    overruled = sorted({place for place in listed if "training" not in scans[place].sections})
+    if overruled:
+        logger.warning(
+            "%d scans are listed for training, but are also in a held-out section, such as %s. They are held out.",
+            len(overruled),
+            overruled[0],
+        )
     return list(scans.values())
 
 
 def _merge(first: Scan, second: Scan) -> Scan:
     """Merge two listings of one scan, such as those in two sections."""
+    sections = joined_sections([*first.sections, *second.sections])
     if not (first.datalist and second.datalist):
-        return second if second.datalist else first
+        kept = second if second.datalist else first
+        return replace(kept, sections=sections) if HELD_OUT.intersection(sections) else kept
     if [*map(os.path.realpath, first.other_paths)] != [*map(os.path.realpath, second.other_paths)]:
         raise ValueError(
             f"{second.datalist} lists {second.path} again, with other contrasts. A scan is known by its first file: "
@@ -117,6 +160,6 @@ def _merge(first: Scan, second: Scan) -> Scan:
         first,
         other_datalists=tuple(pair for pair in dict.fromkeys(lists) if pair != (first.datalist, first.dataset_dir)),
         modality=first.modality or second.modality,
-        sections=tuple(sorted({*first.sections, *second.sections})),
+        sections=sections,
         fields=first.fields | second.fields,
     )

@@ -11,10 +11,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from monai_ext.data.io.datalist import DATALIST_SUFFIXES, Row, read_rows
+from monai_ext.data.io.datalist import Row, is_datalist, read_rows
 from monai_ext.data.io.discovery import Inputs, walk
 from monai_ext.data.io.files import main_path, split_suffix
-from monai_ext.data.io.layout import holds, images_by_label_map
+from monai_ext.data.io.layout import holds_label_maps, images_by_label_map
 from monai_ext.data.scan import Scan
 from monai_ext.utils.fields import is_blank
 
@@ -65,7 +65,7 @@ def find_label_maps(
     List label maps, in the order of their paths. No voxels are read, and a broken map is listed too.
 
     Args:
-        inputs: files, folders and datalists. Of a folder that has a ``labelsTr``, only such folders count.
+        inputs: files, folders and datalists. Of a dataset's folder, only ``labels``, ``labelsTr`` and such count.
         dataset_dir: the folder that a datalist's relative paths start from; by default the datalist's own.
         inherit_modality: give the ``modality`` at a datalist's top level to the entries that name none.
     """
@@ -77,7 +77,7 @@ def find_label_maps(
             raise ValueError(f"{path} doesn't exist.")
         if path.is_dir():
             found += _from_folder(path.resolve())
-        elif path.suffix.lower() in DATALIST_SUFFIXES:
+        elif is_datalist(path):
             found += _from_datalist(path.parent.resolve() / path.name, base, inherit_modality)
         else:
             found += _from_files([path.parent.resolve() / path.name], path.parent.resolve())
@@ -90,18 +90,22 @@ def find_label_maps(
 
 
 def _from_folder(folder: Path) -> list[ListedLabelMap]:
-    files = list(walk(folder))
+    found = list(walk(folder))
+    files = [file for file in found if not is_datalist(file)]
+    drawn = [
+        replace(each, root=folder) for file in filter(is_datalist, found) for each in _from_datalist(file, None, True)
+    ]
     parents = {parent for file in files for parent in file.parents}
-    label_folders = {parent for parent in parents if holds(parent) == "labels" and parent.is_relative_to(folder)}
+    label_folders = {parent for parent in parents if parent.is_relative_to(folder) and holds_label_maps(parent)}
     if not label_folders:
-        return _from_files(files, folder)
+        return drawn + _from_files(files, folder)
     label_maps = [file for file in files if not label_folders.isdisjoint(file.parents)]
     # A dataset's root gives the same names as its `labelsTr` or its datalist does.
-    return _from_files(label_maps, Path(os.path.commonpath(list(label_folders))))
+    return drawn + _from_files(label_maps, Path(os.path.commonpath(list(label_folders))))
 
 
 def _from_files(files: Sequence[Path], root: Path) -> list[ListedLabelMap]:
-    images_in = cache(lambda folder: images_by_label_map(folder) if holds(folder) == "labels" else {})
+    images_in = cache(images_by_label_map)
     return [ListedLabelMap(file, root, images=images_in(file.parent).get(file, ())) for file in map(main_path, files)]
 
 

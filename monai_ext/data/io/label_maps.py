@@ -13,9 +13,9 @@ from nibabel.orientations import apply_orientation, io_orientation
 from monai_ext.data.errors import ChannelError, ScanError
 from monai_ext.data.io.files import main_path, split_suffix
 from monai_ext.data.io.reading import open_volume
-from monai_ext.data.io.volume import MILLIMETRES, in_millimetres, slabs_of
+from monai_ext.data.io.volume import MILLIMETRES, in_millimetres
 from monai_ext.data.transforms.geometry import Geometry
-from monai_ext.data.transforms.regrid import regrid
+from monai_ext.data.transforms.regrid_labels import labels_in, regrid_labels
 
 __all__ = ["LabelMap", "labels_in", "read_label_map", "whole_labels"]
 
@@ -80,7 +80,7 @@ class LabelMap:
         """Return the labels ``[*extent]`` on the grid of a scan's preprocessed image, without its padding."""
         source_affine = in_millimetres(np.array(geometry.original_affine), geometry.unit)
         labels = self.on_grid(source_affine, geometry.original_size, scan, geometry.unit).labels
-        return regrid(labels, source_affine, np.array(geometry.affine), geometry.extent, nearest=True)
+        return regrid_labels(labels, source_affine, np.array(geometry.affine), geometry.extent)
 
 
 def read_label_map(path: str | os.PathLike, largest: int | None = None) -> LabelMap:
@@ -125,17 +125,6 @@ def whole_labels(values: np.ndarray, source: object, largest: int | None = None,
                 "Renumber the labels, and check that this is a label map and not a scan."
             )
     return values.astype(np.result_type(*map(np.min_scalar_type, extremes)))
-
-
-def labels_in(labels: np.ndarray) -> list[int]:
-    """Return the distinct values of a label map ``[X, Y, Z]``, in ascending order."""
-    found: set[int] = set()
-    for slab in slabs_of(labels):
-        voxels = slab.ravel("K")
-        # Labels come in long runs, so only the first voxel of each run is sorted.
-        run_starts = voxels[1:][voxels[1:] != voxels[:-1]]
-        found.update(map(int, [voxels[0], *np.unique(run_starts)]))
-    return sorted(found)
 
 
 def _rounded(values: np.ndarray, source: object, step: float) -> np.ndarray:

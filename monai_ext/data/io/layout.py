@@ -1,4 +1,4 @@
-"""The folders of the Decathlon and of nnU-Net: scans in ``imagesTr`` and ``imagesTs``, label maps in ``labelsTr``."""
+"""Scans in ``images`` beside label maps in ``labels`` or ``masks``, also as the Decathlon and nnU-Net name them."""
 
 from __future__ import annotations
 
@@ -13,19 +13,19 @@ from monai_ext.data.io.files import main_path, split_suffix
 from monai_ext.data.modality import parse_modalities
 from monai_ext.data.scan import Scan
 
-__all__ = ["apply_layout", "holds", "images_by_label_map", "parts_of_other_scans"]
+__all__ = ["apply_layout", "holds_label_maps", "images_by_label_map", "parts_of_other_scans"]
 
 logger = logging.getLogger(__name__)
 
-_SECTIONS = {"tr": "training", "va": "validation", "val": "validation", "ts": "test"}
-_FOLDER = re.compile(f"(images|labels)({'|'.join(_SECTIONS)})", re.IGNORECASE)
+_SECTIONS = {"": "training", "tr": "training", "va": "validation", "val": "validation", "ts": "test"}
+_IMAGES = re.compile(f"images?({'|'.join(_SECTIONS)})", re.IGNORECASE)
+_LABELS = re.compile(f"(?:label|mask)s?({'|'.join(_SECTIONS)})", re.IGNORECASE)
 _CONTRAST = re.compile(r"(.+)_(\d{4})")
 
 
-def holds(folder: Path) -> str | None:
-    """Return ``"images"`` or ``"labels"`` for a folder with one of the layout's names, and None for any other."""
-    match = _FOLDER.fullmatch(folder.name)
-    return match[1].lower() if match else None
+def holds_label_maps(folder: Path) -> bool:
+    """Return whether this is a folder such as ``labelsTr``, or such as ``labels`` with ``images`` beside it."""
+    return _layout_folder(folder, _LABELS, _IMAGES) == folder
 
 
 def apply_layout(scans: Sequence[Scan], modality: str | None) -> list[Scan]:
@@ -42,32 +42,36 @@ def apply_layout(scans: Sequence[Scan], modality: str | None) -> list[Scan]:
     for folder, members in by_folder.items():
         result += [scan for scan in members if scan.datalist]
         unlisted = [scan for scan in members if not scan.datalist]
-        if holds(folder) == "images":
-            result += _describe_images(folder, unlisted, modality)
-        elif label_folders.isdisjoint([folder, *folder.parents]):
-            result += unlisted
+        if label_folders.isdisjoint([folder, *folder.parents]):
+            images = _layout_folder(folder, _IMAGES, _LABELS)
+            result += _describe_images(images, folder, unlisted, modality) if images else unlisted
     return result
 
 
 def parts_of_other_scans(candidates: Iterable[Scan], scans: Sequence[Scan]) -> list[Scan]:
     """Return the candidates that came from no datalist, and are by the layout a label map or a contrast of `scans`."""
     label_folders = _label_folders(scans)
-    contrasts = {path for scan in scans for path in scan.other_paths if holds(path.parent)}
+    contrasts = {path for scan in scans for path in scan.other_paths if _layout_folder(path.parent, _IMAGES, _LABELS)}
     unlisted = (scan for scan in candidates if not scan.datalist)
     return [scan for scan in unlisted if scan.path in contrasts or not label_folders.isdisjoint(scan.path.parents)]
 
 
 def images_by_label_map(folder: Path) -> dict[Path, tuple[Path, ...]]:
-    """Return the files of each label map's scan, for a folder such as ``labelsTr``."""
-    label_maps = _files_in(folder)
-    cases = _cases(_files_in(_partner(folder)).values(), label_maps)
-    return {label_maps[case]: tuple(files) for case, files in cases.items() if case in label_maps}
+    """Return the files of each label map's scan, if a folder is one such as ``labelsTr``, or lies in one."""
+    labels = _layout_folder(folder, _LABELS, _IMAGES)
+    if not labels:
+        return {}
+    label_maps = _files_in([folder])
+    images = _files_in(partner / folder.relative_to(labels) for partner in _partners(labels, _IMAGES))
+    cases = _cases(images.values(), label_maps).items()
+    return {label_map: tuple(files) for case, files in cases if (label_map := _of_case(case, label_maps))}
 
 
-def _describe_images(folder: Path, scans: Sequence[Scan], modality: str | None) -> list[Scan]:
+def _describe_images(images: Path, folder: Path, scans: Sequence[Scan], modality: str | None) -> list[Scan]:
+    """Describe the scans of one folder, which is the layout's folder `images` or lies in it."""
     by_path = {scan.path: scan for scan in scans}
-    label_maps = _files_in(_partner(folder))
-    section = _SECTIONS[folder.name[len("images") :].lower()]
+    label_maps = _files_in(partner / folder.relative_to(images) for partner in _partners(images, _LABELS))
+    section = _SECTIONS[_ending(images)]
     contrasts = len(parse_modalities(modality)) if modality else 1
     cases = _cases(by_path, label_maps)
     if modality and contrasts == 1 and len(cases) < len(by_path):
@@ -78,8 +82,9 @@ def _describe_images(folder: Path, scans: Sequence[Scan], modality: str | None) 
         )
     result = []
     for case, files in cases.items():
-        fields = {"label": label_maps[case].relative_to(folder.parent).as_posix()} if case in label_maps else {}
-        scan = replace(by_path[files[0]], sections=(section,), fields=fields, dataset_dir=folder.parent)
+        label_map = _of_case(case, label_maps)
+        fields = {"label": label_map.relative_to(images.parent).as_posix()} if label_map else {}
+        scan = replace(by_path[files[0]], sections=(section,), fields=fields, dataset_dir=images.parent)
         if contrasts > 1 and case != _stem(files[0]):
             # The files are named by their number, so that a missing one is reported and no other takes its place.
             count = max(contrasts, int(_stem(files[-1])[-4:]) + 1)
@@ -94,7 +99,8 @@ def _describe_images(folder: Path, scans: Sequence[Scan], modality: str | None) 
 def _cases(images: Iterable[Path], label_maps: dict[str, Path]) -> dict[str, list[Path]]:
     """Group images by their case. Four digits may also number the cases, and then the label maps have them too."""
     stems = {image: _stem(image) for image in sorted(images)}
-    has_contrasts = label_maps.keys().isdisjoint(stems.values()) and any(s.endswith("_0000") for s in stems.values())
+    is_numbered = any(stem.endswith("_0000") for stem in stems.values())
+    has_contrasts = is_numbered and label_maps.keys().isdisjoint(map(str.casefold, stems.values()))
     cases = defaultdict(list)
     for image, stem in stems.items():
         match = _CONTRAST.fullmatch(stem) if has_contrasts else None
@@ -102,21 +108,37 @@ def _cases(images: Iterable[Path], label_maps: dict[str, Path]) -> dict[str, lis
     return cases
 
 
+def _of_case(case: str, label_maps: dict[str, Path]) -> Path | None:
+    return label_maps.get(case) or label_maps.get(case.casefold())
+
+
 def _label_folders(scans: Iterable[Scan]) -> set[Path]:
-    folders = {scan.path.parent for scan in scans}
-    return {_partner(folder) for folder in folders if holds(folder) == "images"}
+    folders = {_layout_folder(folder, _IMAGES, _LABELS) for folder in {scan.path.parent for scan in scans}}
+    return {partner for images in folders if images for partner in _partners(images, _LABELS)}
 
 
-def _partner(folder: Path) -> Path:
-    """Return ``labelsTr`` for ``imagesTr``, and the other way round, in the letter case that it has on disk."""
-    name = ("labels" if holds(folder) == "images" else "images") + folder.name[len("images") :]
-    siblings = sorted(folder.parent.iterdir()) if folder.parent.is_dir() else []
-    return next((each for each in siblings if each.name.lower() == name.lower()), folder.with_name(name))
+def _layout_folder(folder: Path, kind: re.Pattern, other_kind: re.Pattern) -> Path | None:
+    """Return the nearest folder of a kind, from this one upwards, that has an ending such as ``Tr`` or a partner."""
+    named = (each for each in (folder, *folder.parents) if kind.fullmatch(each.name))
+    return next((each for each in named if _ending(each) or _partners(each, other_kind)), None)
 
 
-def _files_in(folder: Path) -> dict[str, Path]:
-    files = sorted(folder.iterdir()) if folder.is_dir() else []
-    return {_stem(file): main_path(file) for file in files if split_suffix(file.name)[1] and file.name[0] != "."}
+def _ending(folder: Path) -> str:
+    match = _IMAGES.fullmatch(folder.name) or _LABELS.fullmatch(folder.name)
+    return match[1].lower() if match else ""
+
+
+def _partners(folder: Path, kind: re.Pattern) -> list[Path]:
+    """Return the folders of a kind that stand beside this one and have its ending: ``labelsTr`` for ``imagesTr``."""
+    siblings = sorted(folder.parent.glob("*"), key=lambda each: each.name.casefold())
+    return [each for each in siblings if kind.fullmatch(each.name) and _ending(each) == _ending(folder)]
+
+
+def _files_in(folders: Iterable[Path]) -> dict[str, Path]:
+    """Return the image files by their names without the suffix, as typed and in lower case. Earlier folders win."""
+    files = [file for folder in folders for file in sorted(folder.glob("[!.]*")) if split_suffix(file.name)[1]]
+    by_name = {_stem(file): main_path(file) for file in reversed(files)}
+    return {name.casefold(): file for name, file in by_name.items()} | by_name
 
 
 def _stem(path: Path) -> str:

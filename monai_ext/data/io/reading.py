@@ -24,8 +24,13 @@ logger = logging.getLogger(__name__)
 #: 2048 × 2048 × 2048.
 MAX_VOXELS = 2**33
 
+_GAP = 1.5
+_ROUNDING_MM = 0.02
 
-def open_volume(path: Path, max_voxels: int = MAX_VOXELS, channels: int = 1, uneven: bool = False) -> Volume:
+
+def open_volume(
+    path: Path, max_voxels: int = MAX_VOXELS, channels: int = 1, uneven: bool = False, warn: bool = True
+) -> Volume:
     """
     Read and check the header of one file or DICOM series.
 
@@ -35,19 +40,18 @@ def open_volume(path: Path, max_voxels: int = MAX_VOXELS, channels: int = 1, une
         path: the file, or the folder of the series.
         max_voxels: a volume with more voxels is refused.
         channels: how many contrasts the file must hold. Several lie along its fourth axis.
-        uneven: accept unevenly spaced slices. The caller must then resample them from their `slice_positions`.
+        uneven: accept a slice distance that changes. The caller must then resample from the `slice_positions`.
+        warn: log what is odd about the header when the voxels are read.
     """
     with naming(path):
         volume = _open(path)
     _check_channels(path, volume.shape, channels)
     if volume.slice_positions is not None:
         steps = np.diff(volume.slice_positions) * np.linalg.norm(volume.affine[:3, 2])
+        _check_no_gap(path, steps)
         found = f"has unevenly spaced slices, from {steps.min():.3g} to {steps.max():.3g} mm apart"
         if not uneven:
-            raise ScanError(
-                f"{path} {found}, so some are missing or the spacing changes. Complete the series, or give --spacing "
-                "to resample it from the slices' true positions."
-            )
+            raise ScanError(f"{path} {found}. Give --spacing to resample it from the slices' true positions.")
         warning = f"{found}. It is resampled from their true positions. Check that no slices are missing."
         volume = replace(volume, warnings=(*volume.warnings, warning))
     check_size(path, (*volume.grid_size, *volume.shape[3:]), max_voxels)
@@ -55,7 +59,7 @@ def open_volume(path: Path, max_voxels: int = MAX_VOXELS, channels: int = 1, une
         raise ScanError(f"{path} has an affine that doesn't span three dimensions: {volume.affine[:3].tolist()}.")
 
     def slabs() -> Iterator[np.ndarray]:
-        for warning in volume.warnings:
+        for warning in volume.warnings if warn else ():
             logger.warning("%s %s", path, warning)
         with naming(path):
             yield from volume.slabs()
@@ -100,6 +104,20 @@ def _open(path: Path) -> Volume:
         f"{path} is of no known format. Scans are DICOM or end in {', '.join(NIFTI_SUFFIXES + ITK_SUFFIXES)}; "
         "datalists end in .json, .csv, .tsv or .txt."
     )
+
+
+def _check_no_gap(path: Path, steps: np.ndarray) -> None:
+    """Refuse a step, or two around a lone slice, that is over 1.5 times the steps on both sides."""
+    beside = np.pad(steps, 1)  # A step at either end has only one neighbour.
+    least = steps - _ROUNDING_MM
+    is_gap = least > _GAP * np.maximum(beside[:-2], beside[2:])
+    is_gap[1:-2] |= np.minimum(least[1:-2], least[2:-1]) > _GAP * np.maximum(steps[:-3], steps[3:])
+    if is_gap.any():
+        first = int(is_gap.argmax())
+        raise ScanError(
+            f"{path} has a gap of {steps[first]:.3g} mm after slice {first + 1}: its slices are from {steps.min():.3g} "
+            f"to {steps.max():.3g} mm apart, so some are missing. Complete the series, or keep one side of the gap."
+        )
 
 
 def _check_channels(path: Path, shape: tuple[int, ...], channels: int) -> None:

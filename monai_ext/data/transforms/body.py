@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
+from nibabel.affines import voxel_sizes
+from nibabel.orientations import io_orientation
 from scipy import ndimage
 
 from monai_ext.data.io.reading import MAX_VOXELS, open_volume
-from monai_ext.data.io.volume import gather, in_millimetres, slabs_of
+from monai_ext.data.io.volume import gather, in_millimetres
 from monai_ext.data.modality import is_ct
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.regrid import regrid_slabs
@@ -16,20 +18,37 @@ __all__ = ["BODY_LABEL", "fill_body", "read_ct"]
 #: The label that NVIDIA's ControlNets know for the body outside all other labels.
 BODY_LABEL = 200
 
-_AIR_HU = -800
+_TISSUE_HU = -500
+_SOFT_TISSUE_HU = (-200, 100)
+_LUNG_HU = -920  # The median of a lung lies above this, and that of air, blankets and mattresses below.
+# Half the thickness of what is too thin to be a body, and the same in voxels whose size is unknown.
+_TABLE_MM = 3
+_TABLE_VOXELS = 2
+_SMALLEST_LIMB = 0.01  # of the largest part of the body
 
 
-def fill_body(labels: np.ndarray, ct_in_hu: np.ndarray) -> np.ndarray:
-    """Return a copy of a label map ``[X, Y, Z]`` in which the unlabelled body, found in its CT, has `BODY_LABEL`."""
+def fill_body(labels: np.ndarray, ct_in_hu: np.ndarray, affine: np.ndarray | None = None) -> np.ndarray:
+    """
+    Return a copy of a label map in which the unlabelled body, found in its CT, has `BODY_LABEL`.
+
+    The body is all tissue that is thicker than a table's shell, the air that this encloses in an axial slice, and the
+    lungs where the field of view cuts them open.
+
+    Args:
+        labels: ``[X, Y, Z]``.
+        ct_in_hu: on the same grid.
+        affine: that grid's, in mm. Without it, the last axis is taken to run from the feet to the head.
+    """
     if labels.shape != ct_in_hu.shape:
         raise ValueError(f"The label map has the shape {list(labels.shape)}, but its CT has {list(ct_in_hu.shape)}.")
-    is_air = ct_in_hu < _AIR_HU
-    # The steps treat all axes alike, and are several times faster in the order in which the voxels lie in memory.
-    axes = (2, 1, 0) if is_air.flags.f_contiguous else (0, 1, 2)
-    body = ~_largest_component(is_air.transpose(axes)) | (labels != 0).transpose(axes)
-    body = _dilate(_largest_component(_erode(body, 2)), 2)  # Erosion removes the table, or parts it from the body.
-    body = _erode(_dilate(body, 1), 1).transpose(axes)
-    return np.where(body & (labels == 0), np.uint8(BODY_LABEL), labels)
+    axis, radius = 2, _TABLE_VOXELS
+    if affine is not None:
+        axis = int(io_orientation(affine)[:, 0].argmax())
+        radius = max(round(_TABLE_MM / np.delete(voxel_sizes(affine), axis).max()), 1)
+    planes = np.moveaxis(ct_in_hu, axis, 0)
+    slices = zip(planes, np.moveaxis(labels, axis, 0), strict=True)
+    body = _trunk_and_limbs(np.stack([_body_in_slice(ct, marked != 0, radius) for ct, marked in slices]), planes)
+    return np.where(np.moveaxis(body, 0, axis) & (labels == 0), np.uint8(BODY_LABEL), labels)
 
 
 def read_ct(scan: Scan) -> tuple[np.ndarray, np.ndarray, str] | None:
@@ -47,25 +66,41 @@ def read_ct(scan: Scan) -> tuple[np.ndarray, np.ndarray, str] | None:
     return np.nan_to_num(ct, copy=False, nan=-1000), in_millimetres(volume.affine, volume.unit), volume.unit
 
 
-def _dilate(mask: np.ndarray, radius: int) -> np.ndarray:
-    """Dilate by a cube, one axis at a time. SciPy's filters take many times as long."""
-    mask = mask.copy("K")
-    for axis in list(range(3)) * radius:
-        view = np.moveaxis(mask, axis, 0)
-        before = view.copy("K")
-        view[1:] |= before[:-1]
-        view[:-1] |= before[1:]
-    return mask
+def _body_in_slice(ct: np.ndarray, is_labelled: np.ndarray, radius: int) -> np.ndarray:
+    is_tissue = (ct > _TISSUE_HU) | is_labelled
+    is_thick = _opened(is_tissue, radius)
+    parts = ndimage.label(is_tissue)[0]
+    is_tissue = np.isin(parts, np.unique(parts[is_thick]))  # This leaves out blankets, and the vessels in a lung.
+    # A lung's wall may be thin, so the lungs join the tissue before the table is taken off.
+    return ndimage.binary_fill_holes(_opened(is_tissue | _air_in_body(ct, is_tissue, is_thick), radius))
 
 
-def _erode(mask: np.ndarray, radius: int) -> np.ndarray:
-    """Erode by a cube. The volume's border takes nothing away, so a body that it cuts keeps its ends."""
-    return ~_dilate(~mask, radius)
+def _air_in_body(ct: np.ndarray, is_tissue: np.ndarray, is_thick: np.ndarray) -> np.ndarray:
+    """Return the regions that thick tissue walls in. One that is wide open to the border must be as dense as a lung."""
+    regions, count = ndimage.label(~is_tissue)
+
+    def voxels(where: np.ndarray) -> np.ndarray:
+        return np.bincount(regions[where], minlength=count + 1)
+
+    rim = voxels(ndimage.maximum_filter(is_tissue, 3))
+    wall = voxels(ndimage.maximum_filter(is_thick, 3))
+    opening = voxels(ndimage.maximum_filter(np.zeros_like(is_tissue), 3, mode="constant", cval=1))
+    is_lung = voxels(ct > _LUNG_HU) > voxels(ct <= _LUNG_HU)
+    # The body lies on at most one side of a table's hollow.
+    return ((2 * wall > rim) & ((wall > 3 * opening) | is_lung))[regions]
 
 
-def _largest_component(mask: np.ndarray) -> np.ndarray:
-    components, count = ndimage.label(mask)
-    if not count:
-        return mask
-    sizes = np.sum([np.bincount(slab.ravel("K"), minlength=count + 1) for slab in slabs_of(components.T)], axis=0)
-    return components == sizes[1:].argmax() + 1
+def _opened(mask: np.ndarray, radius: int) -> np.ndarray:
+    """Remove what is thinner than a square. The slice's border takes nothing away."""
+    return ndimage.grey_opening(mask, 2 * radius + 1, mode="nearest")
+
+
+def _trunk_and_limbs(mask: np.ndarray, ct: np.ndarray) -> np.ndarray:
+    """Keep the largest connected part, and the others that aren't tiny and are at least a quarter soft tissue."""
+    parts, count = ndimage.label(mask)
+    sizes, soft = np.zeros((2, count + 1))
+    for plane, values in zip(parts, ct, strict=True):
+        sizes += np.bincount(plane[plane > 0], minlength=count + 1)
+        soft += np.bincount(plane[values.clip(*_SOFT_TISSUE_HU) == values], minlength=count + 1)
+    is_limb = (sizes > _SMALLEST_LIMB * sizes.max()) & (4 * soft > sizes)
+    return mask & (is_limb | (sizes == sizes.max()))[parts]

@@ -17,8 +17,8 @@ from monai_ext.data.transforms.regrid import regrid_slabs
 
 __all__ = ["READER_VERSION", "Geometry"]
 
-#: It goes up when a file that an earlier release accepted is read differently. See `cache/migration.py`.
-READER_VERSION = 2
+#: It goes up when a file that an earlier release accepted gives another image. See `cache/migration.py`.
+READER_VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from monai_ext.data.io.volume import MILLIMETRES, in_millimetres
 from monai_ext.data.modality import is_ct, parse_modalities
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.body import BODY_LABEL, fill_body, read_ct
-from monai_ext.data.transforms.regrid import regrid
+from monai_ext.data.transforms.regrid_labels import regrid_labels
 from monai_ext.utils.arguments import flag
 from monai_ext.utils.fields import is_blank
 
@@ -36,7 +36,7 @@ _Item = Mapping[Any, Any]
 class LoadAlignedLabeld(MapTransform):
     """
     Replace the path of a source's label map, in an item of `LatentDataset`, by that map on the grid of the image that
-    was encoded: reoriented, resampled by nearest neighbour, flipped and padded alike. The result is a float32
+    was encoded: reoriented, resampled without losing a label, flipped and padded alike. The result is a float32
     `MetaTensor` ``[1, *padded_size]``. A map that is on that grid already, as `cache export` writes it, is taken too.
 
     Args:
@@ -93,7 +93,7 @@ class LoadAlignedLabeld(MapTransform):
         if self.fills(item):
             label_map = replace(label_map, labels=self._filled(label_map, item))
         extent = item["extent"].tolist()
-        labels = regrid(label_map.labels, source_affine, np.asarray(item["affine"]), extent, nearest=True)
+        labels = regrid_labels(label_map.labels, source_affine, np.asarray(item["affine"]), extent)
         return np.pad(labels, [(0, padding) for padding in (item["padded_size"] - item["extent"]).tolist()])
 
     def fills(self, item: _Item) -> bool:
@@ -123,7 +123,7 @@ class LoadAlignedLabeld(MapTransform):
             ct = read_ct(Scan(first, first.parent, item["modality"], other_paths=tuple(others)))
             if ct is None or ct[0].shape != labels.shape:
                 raise ScanError(f"{first} has changed since it was encoded. Run `monai-ext encode` again.")
-            is_body = fill_body(labels, ct[0]) == BODY_LABEL
+            is_body = fill_body(labels, ct[0], ct[1]) == BODY_LABEL
             self._bodies[pair] = zlib.compress(np.packbits(is_body.ravel("F")).data)
         bits = np.unpackbits(np.frombuffer(zlib.decompress(self._bodies[pair]), np.uint8), count=labels.size)
         return np.where(bits.reshape(labels.shape, order="F"), np.uint8(BODY_LABEL), labels)

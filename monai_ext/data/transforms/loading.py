@@ -63,7 +63,8 @@ class LoadScan(InvertibleTransform):
             raise TypeError(f"LoadScan takes a path or a list of paths, not {path!r:.80}. It replaces LoadImage.")
         first, *others = (main_path(Path(name).expanduser().absolute()) for name in names)
         # With an intensity range, every modality gives the same image.
-        chosen = join_modalities(modality) or self.modality or ("mri" if self.preprocessing.intensity_range else None)
+        any_modality = ",".join(["mri"] * (len(self.preprocessing.intensity_range or ()) // 2))
+        chosen = join_modalities(modality) or self.modality or any_modality or None
         tensor, geometry = self.preprocessing(Scan(first, first.parent, chosen, other_paths=tuple(others)))
 
         meta = {

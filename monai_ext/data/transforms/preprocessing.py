@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,8 @@ from monai_ext.data.io.volume import Volume, gather, in_millimetres
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.fixed_transform import describe_transform
 from monai_ext.data.transforms.geometry import READER_VERSION, Geometry
-from monai_ext.data.transforms.intensity import check_intensity_rule, scale_intensity
-from monai_ext.data.transforms.regrid import regrid_slabs
+from monai_ext.data.transforms.intensity import intensity_rules, scale_intensity
+from monai_ext.data.transforms.regrid import average_for, regrid_slabs
 
 __all__ = ["MULTIPLE", "Preprocessing", "flip_view", "parse_flips"]
 
@@ -35,15 +36,15 @@ class Preprocessing:
     Reorient to RAS, scale intensities by MAISI's rule for the modality, and pad the size to a multiple of 32.
 
     Args:
-        spacing: resample trilinearly to this voxel size in mm, one number or three. By default it is kept.
-            A DICOM series with unevenly spaced slices is refused without it.
+        spacing: resample to this voxel size in mm, one number or three. By default it is kept. A coarser voxel is the
+            mean of those that it covers. A DICOM series whose slice distance changes is refused without it.
         grid: ``"pad"`` adds zeros at the high end of each axis. ``"maisi"`` resizes each axis to the nearest
             multiple of 128, as NVIDIA does.
         transform: MONAI intensity transforms for the scaled image, before it is padded. Decoding doesn't undo them.
             Random ones are refused.
         max_voxels: a scan with more voxels than this is refused before it is read.
         intensity_range: the two intensities that become 0 and 1, in place of the modality's rule. Values beyond them
-            are clipped, in MR too.
+            are clipped, in MR too. For a range for each contrast, give a list of pairs, or their numbers in one list.
         pad_to: the multiple to pad each axis to. The norms' statistics include the padding, so its amount changes the
             latent everywhere. The autoencoder needs a multiple of its downsampling factor, which is 4 for MAISI.
 
@@ -59,7 +60,7 @@ class Preprocessing:
         grid: str = "pad",
         transform: Callable | None = None,
         max_voxels: int = MAX_VOXELS,
-        intensity_range: Sequence[float] | None = None,
+        intensity_range: Sequence[float] | Sequence[Sequence[float]] | None = None,
         pad_to: int = MULTIPLE,
     ) -> None:
         if grid not in ("pad", "maisi"):
@@ -78,10 +79,18 @@ class Preprocessing:
         self.pad_to = int(pad_to)
         self._steps = describe_transform(transform) if transform else []
 
-    def __call__(self, scan: Scan) -> tuple[torch.Tensor, Geometry]:
-        """Read a scan. Returns the float32 image ``[contrasts, X, Y, Z]``, and the geometry that leads back from it."""
+    def __call__(self, scan: Scan, strict: bool = True) -> tuple[torch.Tensor, Geometry]:
+        """
+        Read a scan. Returns the float32 image ``[contrasts, X, Y, Z]``, and the geometry that leads back from it.
+
+        Without `strict`, no scan is refused for its intensities, such as a CT that isn't in Hounsfield units.
+        """
         modalities = scan.checked_modalities()
-        check_intensity_rule(modalities, self.intensity_range, scan.path)
+        rules = intensity_rules(modalities, self.intensity_range, scan.path)
+        scalers = [
+            partial(scale_intensity, modality=modality, intensity_range=self.intensity_range and rule, strict=strict)
+            for modality, rule in zip(modalities, rules, strict=True)
+        ]
         volumes = self._open(scan)
         affine, extent = self._place(volumes[0])
         size = self._padded(extent)
@@ -95,9 +104,9 @@ class Preprocessing:
         ranges = []
         if scan.other_paths:
             for index, (path, volume) in enumerate(zip(scan.paths, volumes, strict=True)):
-                ranges += self._fill(inside[index : index + 1], affine, volume, [modalities[index]], path)
+                ranges += self._fill(inside[index : index + 1], affine, volume, [scalers[index]], path)
         else:
-            ranges = self._fill(inside, affine, volumes[0], modalities, scan.path)
+            ranges = self._fill(inside, affine, volumes[0], scalers, scan.path)
         if self.transform:
             for contrast in inside:
                 contrast[:] = np.asarray(self.transform(torch.from_numpy(contrast[None].copy())))[0]
@@ -140,7 +149,7 @@ class Preprocessing:
         return open_contrasts(scan.paths, contrasts, self.max_voxels, uneven=self.spacing is not None)
 
     def _fill(
-        self, image: np.ndarray, affine: np.ndarray, volume: Volume, modalities: Sequence[str], path: Path
+        self, image: np.ndarray, affine: np.ndarray, volume: Volume, scalers: Sequence[Callable], path: Path
     ) -> list[list[float]]:
         """Fill an unpadded image ``[C, X, Y, Z]`` from one file. Returns each contrast's intensity range."""
         source_affine = in_millimetres(volume.affine, volume.unit)
@@ -153,10 +162,12 @@ class Preprocessing:
         gather(volume.slabs(), source)
 
         ranges = []
-        for index, modality in enumerate(modalities):
+        for index, scale in enumerate(scalers):
             contrast = source[..., index]
             name = f"{path} (channel {index})" if len(image) > 1 else path
-            ranges.append(list(scale_intensity(contrast, modality, name, self.intensity_range)))
+            ranges.append(list(scale(contrast, path=name)))
+            if self.spacing:
+                average_for(contrast, source_affine, affine, volume.slice_positions)
             if resample:
                 slabs = regrid_slabs(
                     contrast, source_affine, affine, image.shape[1:], slice_positions=volume.slice_positions
@@ -206,14 +217,19 @@ def flip_view(image: torch.Tensor, geometry: Geometry, flip: str) -> tuple[torch
     return flipped, replace(geometry, affine=(geometry.affine @ inv_ornt_aff(orientation, geometry.extent)).tolist())
 
 
-def _parse_range(intensity_range: Sequence[float]) -> list[float]:
+def _parse_range(intensity_range: Sequence) -> list[float]:
+    """Return the numbers of one pair or of several, in one flat list."""
     try:
-        low, high = np.asarray(intensity_range, dtype=float).reshape(2).tolist()
+        values = np.asarray(intensity_range, dtype=float)
+        pairs = values.reshape(-1, 2) if values.ndim == 1 else values.reshape(len(values), 2)
     except (TypeError, ValueError):
-        low = high = math.nan
-    if not -math.inf < low < high < math.inf:
-        raise ValueError(f"intensity_range must be two finite numbers, the lower first, but it is {intensity_range!r}.")
-    return [low, high]
+        pairs = np.zeros((1, 2))
+    if not (pairs.size and np.isfinite(pairs).all() and (pairs[:, 0] < pairs[:, 1]).all()):
+        raise ValueError(
+            "intensity_range must be two finite numbers, the lower first, or such a pair for each contrast, but it is "
+            f"{intensity_range!r}."
+        )
+    return pairs.ravel().tolist()
 
 
 def _parse_spacing(spacing: float | Sequence[float]) -> list[float]:

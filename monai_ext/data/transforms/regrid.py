@@ -6,17 +6,39 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from scipy import sparse
 
-from monai_ext.data.io.volume import gather, slab_ranges
+from monai_ext.data.io.volume import slab_ranges
 
-__all__ = ["regrid", "regrid_slabs"]
+__all__ = ["average_for", "regrid_slabs", "steps_along"]
 
 
-def regrid(
-    array: np.ndarray, affine: np.ndarray, to_affine: np.ndarray, to_shape: Sequence[int], nearest: bool = False
-) -> np.ndarray:
-    """Return the slabs of `regrid_slabs` as one new array."""
-    return gather(regrid_slabs(array, affine, to_affine, to_shape, nearest), np.empty(to_shape, array.dtype))
+def steps_along(affine: np.ndarray, to_affine: np.ndarray) -> np.ndarray:
+    """Return how many voxels of a grid one voxel of another spans, along each of the first grid's axes."""
+    return np.abs(np.linalg.solve(affine, to_affine)[:3, :3]).max(axis=1).round(4)  # Headers hold float32.
+
+
+def average_for(
+    array: np.ndarray, affine: np.ndarray, to_affine: np.ndarray, slice_positions: np.ndarray | None = None
+) -> None:
+    """
+    Replace each value, in place, by the mean over a voxel of a coarser grid around it.
+
+    Interpolating then averages, where it would pick single values. The arguments are those of `regrid_slabs`.
+    """
+    for axis, step in enumerate(steps_along(affine, to_affine)):
+        if step > 1 and array.shape[axis] > 1:
+            is_uneven = axis == 2 and slice_positions is not None
+            means = _box_means(np.asarray(slice_positions if is_uneven else range(array.shape[axis]), float), step)
+            for plane in np.moveaxis(np.moveaxis(array, axis, 0), 2, 0):
+                plane[:] = means @ plane
+
+
+def _box_means(centres: np.ndarray, width: float) -> sparse.csr_matrix:
+    """Return the matrix whose rows weigh the voxels at `centres` by how much of a box around one of them they fill."""
+    edges = np.concatenate([[centres[0] - 0.5], (centres[:-1] + centres[1:]) / 2, [centres[-1] + 0.5]])
+    overlaps = (np.diff(edges.clip(centre - width / 2, centre + width / 2)) for centre in centres)
+    return sparse.vstack([sparse.csr_matrix(row / row.sum(), dtype=np.float32) for row in overlaps], format="csr")
 
 
 def regrid_slabs(

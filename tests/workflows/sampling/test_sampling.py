@@ -218,7 +218,7 @@ def test_a_modality_that_the_model_never_saw_gets_a_warning(tmp_path, caplog):
     [
         ({"size": [16, 20, 3]}, r"multiples of 8, such as \[16, 16, 8\]"),
         ({"spacing": [1, 0, 1]}, "spacing must be"),
-        ({"modality": "pet"}, "'pet' is unknown"),
+        ({"modality": "spect"}, "'spect' is unknown"),
         ({"count": 0}, "count is 0"),
         ({"count": 10**9}, "at most 1,000,000 scans"),
         ({"size": 4096}, "at most as many as 1024×1024×2048"),
