@@ -9,6 +9,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "monai_ext"
 MAY_IMPORT = {
     "utils": set(),
+    "settings": {"utils"},
     "ops": {"utils"},
     "parallel": {"ops", "utils"},
     "execution": {"parallel", "ops", "utils"},
@@ -22,6 +23,7 @@ MAY_IMPORT = {
     "__main__": {"cli"},
     "__init__": set(),
 }
+WITH_SETTINGS = {"data", "diffusion", "runtime", "training", "workflows", "cli"}
 
 
 def imports(part):
@@ -42,7 +44,7 @@ def test_every_part_has_a_rule():
 @pytest.mark.parametrize("part", MAY_IMPORT)
 def test_directions(part):
     own = {name.split(".")[1] for name in imports(part) if name.startswith("monai_ext.")}
-    assert own - {part, "__version__"} <= MAY_IMPORT[part]
+    assert own - {part, "__version__"} <= MAY_IMPORT[part] | ({"settings"} if part in WITH_SETTINGS else set())
 
 
 @pytest.mark.parametrize("part", ["ops", "parallel", "execution"])

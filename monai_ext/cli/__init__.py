@@ -1,5 +1,5 @@
 """The command line."""
 
-from monai_ext.cli.parser import build_parser, main
+from monai_ext.cli.parser import main
 
-__all__ = ["build_parser", "main"]
+__all__ = ["main"]

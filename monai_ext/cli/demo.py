@@ -28,8 +28,7 @@ from monai_ext.utils.status import changing_files
 from monai_ext.workflows.decoding import decode
 from monai_ext.workflows.encoding import encode
 from monai_ext.workflows.sampling.jobs import sample
-from monai_ext.workflows.training.autoencoder import train
-from monai_ext.workflows.training.diffusion import train_diffusion
+from monai_ext.workflows.training.jobs import train, train_diffusion
 from monai_ext.workflows.training.loop import TrainingLoop
 from monai_ext.workflows.training.presets import from_preset
 
@@ -57,7 +56,7 @@ def demo(inputs: Sequence[str | os.PathLike], output_dir: str | os.PathLike, mod
         modality: that of the scans. By default one is CT if it has values as low as those of air, and else MR.
     """
     folder = Path(output_dir).expanduser().resolve()
-    runtime = Runtime(precision="auto")
+    runtime = Runtime()
     scans = find_scans(inputs, modality) if inputs else find_scans(NIBABEL_SCAN, "mri_t1")
     scans = [scan for scan in scans if not any(scan.path.is_relative_to(folder / name) for name in _PRODUCTS)]
     if not scans:
@@ -87,6 +86,8 @@ def _run(scans: list[Scan], size: list[int], preprocessing: Preprocessing, runti
         autoencoder=from_preset("small_autoencoder"),
         quick_start=True,
         patch_size=32,
+        augmentation=[],
+        mr_augmentation=[],
         scans_in_memory=_MOST_SCANS,
         preprocessing=preprocessing,
         runtime=runtime,
@@ -99,7 +100,9 @@ def _run(scans: list[Scan], size: list[int], preprocessing: Preprocessing, runti
     logger.info("\n3. Train a tiny diffusion model on the cache, and draw a sample")
     denoiser = from_preset("small_denoiser")
     loop = _loop(_DIFFUSION_STEPS, 1.5e-3, batch_size=4 if max(size) == 32 else 1)
-    model = train_diffusion(folder, loop, cache_dir=cache, denoiser=denoiser, quick_start=True, runtime=runtime)
+    model = train_diffusion(
+        folder, loop, cache_dir=cache, denoiser=denoiser, quick_start=True, label_dropout=0, runtime=runtime
+    )
     sample(weights, model, folder / "samples", runtime=runtime)
     pictures += (folder / "samples").glob("*.png")
     logger.info("\nLook at:\n  %s\n%s", "\n  ".join(map(str, pictures)), _NOTICE)
@@ -113,6 +116,7 @@ def _loop(steps: int, learning_rate: float, batch_size: int) -> TrainingLoop:
         lr_schedule=lambda step: 1 - step / steps,
         batch_size=batch_size,
         checkpoint_every=steps,
+        num_workers=0,
     )
 
 

@@ -7,11 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.utils import ensure_tuple
 from scipy import ndimage
 from torch.nn.functional import max_pool3d
-
-from monai_ext.utils.arguments import integer
 
 __all__: list[str] = []
 
@@ -32,14 +29,6 @@ def body_regions(labels: Any) -> dict[str, list[int]] | None:
         return None
     one_hot = np.eye(len(_REGIONS), dtype=int).tolist()
     return {"top_region_index": one_hot[present[0]], "bottom_region_index": one_hot[present[-1]]}
-
-
-def check_lesion_labels(value: Any) -> list[int]:
-    """Return the sorted labels, from one or from a list."""
-    labels = sorted({integer("lesion_labels", label) for label in ensure_tuple(value)})
-    if labels and labels[-1] > 255:
-        raise ValueError(f"lesion_labels has {labels[-1]}, but a label map's labels end at 255.")
-    return labels
 
 
 def without_lesions(masks: torch.Tensor, lesion_labels: Sequence[int]) -> torch.Tensor:

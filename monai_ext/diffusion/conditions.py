@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from monai_ext.utils.fields import is_blank
+from monai_ext.utils.fields import field_named, is_blank, plain_text
 
 __all__: list[str] = []
 
@@ -24,6 +24,7 @@ Item = Mapping[str, Any]
 
 # How tables say that a value is missing. "None" isn't among them, because it is a usual category.
 _MISSING = ("na", "n/a", "#n/a", "nan", "null", "unknown")
+_LONGEST_EMBEDDING = 65_536
 
 
 @dataclass
@@ -104,7 +105,7 @@ class Number(Condition):
 
 @dataclass
 class Category(Condition):
-    """One of several names, such as a diagnosis. Letter case doesn't count, and 1, "1" and 1.0 are the same."""
+    """One of several names, such as a diagnosis. Case and Unicode form don't count, and 1 is the same as "1.0"."""
 
     kind = "category"
     categories: list[str]
@@ -113,7 +114,7 @@ class Category(Condition):
     def parse(value: Any, folder: Path) -> str:
         if not isinstance(value, str | int | float):
             raise ValueError("it must be one word or one number")
-        text = str(value).strip()
+        text = plain_text(str(value))
         whole = text.removesuffix(".0")
         return whole if whole.removeprefix("-").isdigit() else text
 
@@ -123,9 +124,11 @@ class Category(Condition):
 
     def merged(self, other: Category) -> Category:
         spellings: dict[str, str] = {}
-        for category in (*self.categories, *other.categories):
-            spellings.setdefault(category.casefold(), category)
-        return replace(self, categories=list(spellings.values()))
+        for category in other.categories:
+            spellings.setdefault(_folded(category), category)
+        for category in self.categories:
+            spellings.pop(_folded(category), None)
+        return replace(self, categories=[*self.categories, *spellings.values()])
 
     @property
     def width(self) -> int:
@@ -136,7 +139,7 @@ class Category(Condition):
 
     def checked(self, value: str) -> str:
         for category in self.categories:
-            if category.casefold() == value.casefold():
+            if _folded(category) == _folded(value):
                 return category
         raise UnseenCategoryError(f"the model knows only {', '.join(self.categories)}")
 
@@ -155,12 +158,16 @@ class Embedding(Condition):
             if isinstance(value, str) and value.lstrip().startswith("["):
                 value = json.loads(value)
             elif isinstance(value, str | os.PathLike):
-                value = np.load(folder / Path(os.fspath(value).strip().replace("\\", "/")).expanduser())
-            vector = np.atleast_1d(np.asarray(value, dtype=np.float64).squeeze())
+                file = folder / Path(os.fspath(value).strip().replace("\\", "/")).expanduser()
+                value = np.load(file, mmap_mode="r")  # Nothing is read before its size is known.
+            size = np.size(value)
+            vector = np.atleast_1d(np.asarray(value if size <= _LONGEST_EMBEDDING else 0, np.float64).squeeze())
         except OSError as error:
             raise ValueError(f"{error.filename} can't be read: {error.strerror}") from None
-        except (TypeError, ValueError, EOFError):
+        except (TypeError, ValueError, EOFError, RecursionError):
             raise ValueError("it must be a list of numbers, or a .npy file that holds one") from None
+        if size > _LONGEST_EMBEDDING:
+            raise ValueError(f"it may have at most {_LONGEST_EMBEDDING:,} numbers, and has {size:,}. Pool them first")
         if vector.ndim != 1 or not vector.size:
             raise ValueError(f"it must be one vector, and has the shape {list(vector.shape)}")
         if not np.isfinite(vector).all():
@@ -219,7 +226,7 @@ def fit_conditions(
     known = known or {}
     result = {}
     for name, kind in _check_kinds(kinds, known).items():
-        present = [item for item in items if not is_missing(item.get(name))]
+        present = [item for item in items if not is_missing(field_named(item, name))]
         if present:
             # The first value sets the length that the others must have.
             first = known.get(name) or kind.fit([_parse(name, kind, present[0])])
@@ -245,7 +252,7 @@ def read_values(
     if not isinstance(values, Mapping):
         raise ValueError(f"conditions is {values!r}, but it must give values by name, such as {{'age': 70}}.")
     for name in values:
-        if name not in declared:
+        if field_named(declared, name) is None:
             known = ", ".join(f"{each} ({condition.kind})" for each, condition in declared.items())
             advice = f"Its conditions are: {known}." if declared else "It was trained without `conditions`."
             raise ValueError(f"The model has no condition {name!r}. {advice}")
@@ -255,7 +262,7 @@ def read_values(
 
 def read_value(name: str, condition: Condition, item: Item) -> Any:
     """Return an item's checked value of one condition, or None if it is unknown."""
-    return None if is_missing(item.get(name)) else _parse(name, type(condition), item, condition)
+    return None if is_missing(field_named(item, name)) else _parse(name, type(condition), item, condition)
 
 
 def value_warnings(declared: Mapping[str, Condition], values: Mapping[str, Any]) -> Iterator[str]:
@@ -300,6 +307,10 @@ def restore_conditions(described: Any, source: object) -> dict[str, Condition]:
         raise ValueError(f"The conditions in {source} are damaged: {error!r}.") from None
 
 
+def _folded(category: str) -> str:
+    return plain_text(category).casefold()
+
+
 def _check_kinds(kinds: Mapping[str, str] | None, known: Mapping[str, Condition]) -> dict[str, type[Condition]]:
     if not isinstance(kinds, Mapping | None):
         raise ValueError(f"conditions is {kinds!r}, but it must give each field's kind, such as {{age: number}}.")
@@ -317,7 +328,7 @@ def _check_kinds(kinds: Mapping[str, str] | None, known: Mapping[str, Condition]
 
 def _parse(name: str, kind: type[Condition], item: Item, condition: Condition | None = None) -> Any:
     """Parse an item's value, and check it against `condition`. An error names the value and its scan."""
-    typed = item[name]
+    typed = field_named(item, name)
     plain = typed.tolist() if isinstance(typed, torch.Tensor | np.ndarray | np.generic) else typed
     try:
         value = kind.parse(plain, Path(item.get("dataset_dir") or ""))

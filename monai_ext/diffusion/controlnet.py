@@ -30,6 +30,7 @@ from monai_ext.execution import modes
 from monai_ext.networks.acceleration import embed_in_slabs
 from monai_ext.networks.weights.folder import read_model, write_model
 from monai_ext.networks.weights.hub import CONTROLNETS, locate, published_name
+from monai_ext.networks.weights.runs import find_model
 from monai_ext.networks.weights.state_dicts import StateDict, load_strictly, plain_key, unwrap
 
 __all__ = ["ControlNetModel"]
@@ -156,12 +157,13 @@ class ControlNetModel(nn.Module):
         Open a published ControlNet by its name, a saved one, or a file in NVIDIA's layout.
 
         Args:
-            weights: the name, folder or file.
+            weights: the name, the file, or the folder of the ControlNet or of its run.
             model: the diffusion model that it steers. That gives the device, and the architecture of a file in NVIDIA's
                 layout. By default they are the CPU and NVIDIA's architecture.
         """
         denoiser = define("denoiser", MAISI_DENOISER) if model is None else model.definitions["denoiser"]
         device = "cpu" if model is None else model.scale_factor.device
+        weights = find_model(weights, "controlnet")
         content, config = read_model(locate(weights, CONTROLNETS))
         state = unwrap(content, weights)
         if config is None:

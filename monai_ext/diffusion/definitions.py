@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import json
-import pydoc
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 from monai.apps.generation.maisi.networks.controlnet_maisi import ControlNetMaisi
 from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import DiffusionModelUNetMaisi
 from monai.networks.nets import ControlNet, DiffusionModelUNet
-from monai.networks.schedulers import DDPMScheduler, NoiseSchedules, RFlowScheduler
+from monai.networks.schedulers import DDIMScheduler, DDPMScheduler, NoiseSchedules, PNDMScheduler, RFlowScheduler
 from torch import nn
 
 from monai_ext.networks import accelerate, diffusion_networks
@@ -61,6 +60,10 @@ _MONAI_CLASSES: dict[type, type] = {
     diffusion_networks.DiffusionModelUNetMaisi: DiffusionModelUNetMaisi,
     diffusion_networks.ControlNetMaisi: ControlNetMaisi,
 }
+# A definition comes from a file, which may be a stranger's. So it only chooses among these classes, and among those
+# that the program itself has passed to `define`, and nothing is ever imported for it.
+_BY_NAME = {cls.__name__: cls for cls in (*_ACCELERATED, RFlowScheduler, DDPMScheduler, DDIMScheduler, PNDMScheduler)}
+_DEFINED: dict[str, type] = {}
 
 
 def define(name: str, builder: Any) -> Definition:
@@ -76,8 +79,10 @@ def define(name: str, builder: Any) -> Definition:
     for key, parameter in inspect.signature(cls).parameters.items():
         if key in arguments and isinstance(parameter.default, bool):
             flag(key, arguments[key])
+    target = f"{cls.__module__}.{cls.__qualname__}"
+    _DEFINED[target] = cls
     try:
-        return json.loads(json.dumps({"_target_": f"{cls.__module__}.{cls.__qualname__}", **arguments}))
+        return json.loads(json.dumps({"_target_": target, **arguments}))
     except TypeError as error:
         raise ValueError(f"The arguments of {name} must be numbers, text or lists, to be saved: {error}.") from None
 
@@ -116,11 +121,15 @@ def _spelled_out(scheduler: Definition) -> dict[str, Any]:
 
 
 def class_of(definition: Mapping[str, Any]) -> type[nn.Module]:
-    """Return the network or scheduler that a definition names, and nothing else: definitions are downloaded."""
-    target = definition.get("_target_") if isinstance(definition, Mapping) else definition
-    cls = pydoc.locate(target) if isinstance(target, str) and "__main__" not in target.split(".")[1:] else None
-    if not (isinstance(definition, Mapping) and isinstance(cls, type) and issubclass(cls, nn.Module)):
-        raise ValueError(f"{target} is not a torch.nn.Module that can be imported here.")
+    """Return the network or scheduler that a definition names."""
+    target = str(definition.get("_target_") if isinstance(definition, Mapping) else definition)
+    is_monais = target.startswith(("monai.", "monai_ext."))
+    cls = _DEFINED.get(target) or (_BY_NAME.get(target.rpartition(".")[2]) if is_monais else None)
+    if not (isinstance(definition, Mapping) and cls and issubclass(cls, nn.Module)):
+        raise ValueError(
+            f"{target} is not one of MONAI's diffusion networks or schedulers, and a model's files never cause an "
+            "import. If it is a torch.nn.Module of your own, give that class as `denoiser` or `scheduler`."
+        )
     return cls
 
 

@@ -8,13 +8,13 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from monai.utils import convert_to_tensor
 from torch import nn
 
-from monai_ext.diffusion.anatomy import check_lesion_labels, without_lesions
+from monai_ext.diffusion.anatomy import without_lesions
 from monai_ext.diffusion.condition_embedding import (
     EMBEDDING_NAME,
     FEATURES,
@@ -46,12 +46,10 @@ from monai_ext.diffusion.schedule import (
 from monai_ext.networks.acceleration import constant_weights
 from monai_ext.networks.weights.folder import NEWEST_FORMAT_VERSION, read_model, write_model
 from monai_ext.networks.weights.hub import DENOISERS, locate, published_name
-from monai_ext.networks.weights.kept import where_kept
+from monai_ext.networks.weights.runs import find_model, where_kept
 from monai_ext.networks.weights.state_dicts import digest, load_strictly, unwrap
+from monai_ext.settings.kinds import LESIONS
 from monai_ext.utils.modalities import MODALITIES
-
-if TYPE_CHECKING:
-    from monai_ext.diffusion.controlnet import ControlNetModel
 
 __all__ = ["DiffusionModel"]
 
@@ -61,6 +59,16 @@ logger = logging.getLogger(__name__)
 _VECTORS = {"spacing": 3, "top_region_index": 4, "bottom_region_index": 4}
 VECTOR_SCALE = 100
 _DEFAULT_STRENGTH = 0.5
+
+
+class Steering(Protocol):
+    """What a diffusion model needs of a `ControlNetModel`."""
+
+    lesion_labels: list[int]
+
+    def embed_mask(self, mask: torch.Tensor) -> torch.Tensor: ...
+
+    def __call__(self, *args: Any) -> Any: ...
 
 
 class DiffusionModel(nn.Module):
@@ -153,13 +161,16 @@ class DiffusionModel(nn.Module):
         Open a published model by its name, a saved model, or a file in NVIDIA's layout.
 
         Args:
-            weights: the name, folder or file.
-            denoiser: the network's class, or a `functools.partial` of it. Only a file in NVIDIA's layout needs it, and
-                only if it isn't of one of NVIDIA's architectures.
+            weights: the name, the file, or the folder of the model or of its run.
+            denoiser: the network's class, or a `functools.partial` of it. It is needed for a class that isn't MONAI's,
+                and for a file in NVIDIA's layout that isn't of one of NVIDIA's architectures.
             scheduler: `"rflow"`, `"ddpm"` or a class in the same form, for such a file. For any other model it must be
                 the one that it was trained with, but may clip differently.
             device: where to put the model.
         """
+        weights = find_model(weights, "diffusion")
+        if denoiser is not None:
+            define("denoiser", denoiser)  # It admits a class of the user's own.
         content, config = read_model(locate(weights, DENOISERS))
         state = unwrap(content, weights)
         name = published_name(weights, DENOISERS)
@@ -270,7 +281,7 @@ class DiffusionModel(nn.Module):
         conditions: Mapping[str, torch.Tensor],
         timesteps: torch.Tensor | None = None,
         *,
-        controlnet: ControlNetModel | None = None,
+        controlnet: Steering | None = None,
         mask: torch.Tensor | None = None,
         noise: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -304,7 +315,7 @@ class DiffusionModel(nn.Module):
         conditions: Mapping[str, torch.Tensor],
         *,
         given: torch.Tensor | None = None,
-        controlnet: ControlNetModel | None = None,
+        controlnet: Steering | None = None,
         embedded_mask: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """
@@ -346,7 +357,7 @@ class DiffusionModel(nn.Module):
         init: torch.Tensor | None = None,
         strength: float | None = None,
         inpaint: torch.Tensor | None = None,
-        controlnet: ControlNetModel | None = None,
+        controlnet: Steering | None = None,
         mask: torch.Tensor | None = None,
         lesion_labels: Sequence[int] | None = None,
     ) -> torch.Tensor:
@@ -386,7 +397,9 @@ class DiffusionModel(nn.Module):
             if controlnet is None:
                 raise ValueError("A mask needs a ControlNet. Give both or neither.")
             inputs["embedded_mask"] = controlnet.embed_mask(mask)
-            lesions = controlnet.lesion_labels if lesion_labels is None else check_lesion_labels(lesion_labels)
+            lesions = (
+                controlnet.lesion_labels if lesion_labels is None else LESIONS.check("lesion_labels", lesion_labels)
+            )
             if guidance_scale and lesions:
                 healthy = without_lesions(mask, lesions)
                 if (healthy != mask.cpu()).any():

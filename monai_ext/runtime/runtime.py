@@ -7,7 +7,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -20,13 +20,11 @@ from monai_ext.parallel.ranks import all_gather
 from monai_ext.runtime.compilation import Compiler
 from monai_ext.runtime.devices import choose_device, supports_bfloat16
 from monai_ext.runtime.windows import Direction, Windows, run_in_windows
-from monai_ext.utils.arguments import flag, integer
+from monai_ext.settings.shared import RuntimeSettings
 from monai_ext.utils.hardware import cpu_flags, free_memory, is_out_of_memory
 from monai_ext.utils.sizes import format_size, parse_size
 
 logger = logging.getLogger(__name__)
-
-PRECISIONS = ("auto", "float32", "tf32", "bfloat16", "float16")
 
 # The instruction sets of x86 and Arm that compute in each 16-bit type.
 _NATIVE = {"bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}, "float16": {"avx512_fp16", "amx_fp16", "asimdhp"}}
@@ -37,68 +35,34 @@ _LONG_PASS_SECONDS = 10
 _BAR = "{l_bar}{bar}| {elapsed} so far, {remaining} left"
 
 
-class _Default(str):
-    """A default value that can be told from the same text given on purpose."""
-
-
-_FLOAT32_BY_DEFAULT = _Default("float32")
-
-
-class Runtime:
+class Runtime(RuntimeSettings):
     """Runs the autoencoder as the user asked. Under `torchrun`, making one joins the other processes.
 
-    Args:
-        num_splits: into how many slabs to cut each volume.
-        max_memory: what a pass may add to the device's memory. By default, 70% of what is free when it starts.
-        precision: `float32`; `tf32`, which is float32 with CUDA's TensorFloat-32; `bfloat16` or `float16`, by
-            autocast; or `auto`, which is float16 on CUDA and float32 elsewhere, unless an existing cache or training
-            run has another. On CUDA, `bfloat16` needs compute capability 8.
-        ranks_per_volume: how many processes share a volume. By default, `gcd(num_splits, number of processes)`.
-        device: by default this rank's GPU if there is one, otherwise the CPU.
-        compile: whether to run inference through `torch.compile`.
-        scratch_dir: the folder for activations that are offloaded to stay within `max_memory`.
-        dim_split: the spatial axis along which processes share a volume: 0, 1 or 2. By default, its longest.
-        window: run the autoencoder in overlapping windows of this size, in voxels of the image, or in NVIDIA's with
-            `"maisi"`. This changes the result, and is only for matching latents that were made that way.
+    Its arguments are the commands' options for running the networks, with the same defaults.
 
     Attributes:
         precision: the one in use, so never `auto`.
 
     Example:
-        >>> runtime = Runtime(precision="auto", max_memory="2GB", device="cpu")
+        >>> runtime = Runtime(max_memory="2GB", device="cpu")
         >>> runtime.precision
         'float32'
     """
 
-    def __init__(
-        self,
-        num_splits: int = 1,
-        max_memory: int | str | None = None,
-        precision: str = _FLOAT32_BY_DEFAULT,
-        ranks_per_volume: int | None = None,
-        device: torch.device | str | None = None,
-        compile: bool = False,
-        scratch_dir: str | os.PathLike | None = None,
-        dim_split: int | None = None,
-        window: str | Sequence[int] | None = None,
-    ) -> None:
-        self.num_splits = integer("num_splits", num_splits, None)
-        self.dim_split = None if dim_split is None else integer("dim_split", dim_split, None)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.dim_split not in (None, 0, 1, 2):
-            raise ValueError(f"dim_split is {dim_split}, but it must be a spatial axis: 0, 1 or 2.")
-        self.max_memory = None if max_memory is None else parse_size(max_memory)
-        self.windows = None if window is None else Windows.parse(window)
-        self.device = choose_device(device)
-        self.precision = _choose_precision(precision, self.device)
-        self._is_auto = precision == "auto"
-        if scratch_dir is not None and not os.path.isdir(scratch_dir):
-            raise ValueError(f"scratch_dir is {scratch_dir}, which isn't a folder. Make it first.")
-        self.scratch_dir = scratch_dir
-        self._compiler = Compiler() if flag("compile", compile) else None
-        self.layout = init_layout(self.num_splits, ranks_per_volume, self.device)
+            raise ValueError(f"dim_split is {self.dim_split}, but it must be a spatial axis: 0, 1 or 2.")
+        if self.scratch_dir is not None and not os.path.isdir(self.scratch_dir):
+            raise ValueError(f"scratch_dir is {self.scratch_dir}, which isn't a folder. Make it first.")
+        self.max_memory = None if self.max_memory is None else parse_size(self.max_memory)
+        self.windows = None if self.window is None else Windows.parse(self.window)
+        self.device = choose_device(self.device)
+        self._is_auto = self.precision == "auto"
+        self.precision = _choose_precision(self.precision, self.device)
+        self._compiler = Compiler() if self.compile else None
+        self.layout = init_layout(self.num_splits, self.ranks_per_volume, self.device)
         self._set_tf32()
-        if precision is _FLOAT32_BY_DEFAULT and self.device.type == "cuda" and self.layout.is_main:
-            _recommend_auto()
 
     @property
     def overflow_cure(self) -> str:
@@ -272,14 +236,7 @@ def is_finite(x: Tensor) -> bool:
     return bool(x.amin().isfinite() and x.amax().isfinite())
 
 
-@cache
-def _recommend_auto() -> None:
-    logger.warning("Runtime() computes in float32. On CUDA, Runtime(precision='auto') uses float16, and is faster.")
-
-
 def _choose_precision(precision: str, device: torch.device) -> str:
-    if precision not in PRECISIONS:
-        raise ValueError(f"precision is {precision!r}, but it must be one of {', '.join(PRECISIONS)}.")
     if precision == "auto":
         return "float16" if device.type == "cuda" else "float32"
     if precision == "tf32" and device.type != "cuda":
@@ -293,4 +250,4 @@ def _choose_precision(precision: str, device: torch.device) -> str:
     flags = cpu_flags() if device.type == "cpu" else None
     if precision in _NATIVE and flags is not None and not flags & _NATIVE[precision]:
         logger.warning(f"This processor only emulates {precision}: it saves memory, but float32 is faster.")
-    return str(precision)
+    return precision

@@ -7,8 +7,6 @@ from monai_ext.training.controlnet import ControlNetTrainer
 from monai_ext.training.diffusion import DiffusionTrainer
 from monai_ext.training.evaluator import LossEvaluator
 from monai_ext.training.rates import build_optimizer
-from monai_ext.training.task import TrainingTask
-from monai_ext.training.trainer import ResumableTrainer
 
 __all__ = [
     "AutoencoderLosses",
@@ -19,7 +17,5 @@ __all__ = [
     "LossEvaluator",
     "RandomPatches",
     "ResumableLoader",
-    "ResumableTrainer",
-    "TrainingTask",
     "build_optimizer",
 ]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from monai.engines import Evaluator
 from monai.losses import PatchAdversarialLoss
 from PIL import Image
 from torch import nn
@@ -19,9 +20,10 @@ from torch.optim import Optimizer
 
 from monai_ext.networks.weights.loading import Autoencoder
 from monai_ext.runtime.runtime import Runtime
+from monai_ext.settings.training import TrainerSettings
 from monai_ext.training.task import Item, TrainingTask
 from monai_ext.training.trainer import ResumableTrainer
-from monai_ext.utils.arguments import check_amount, flag, integer
+from monai_ext.utils.arguments import amount, integer
 from monai_ext.utils.hardware import free_memory
 from monai_ext.utils.pictures import draw, image_planes, latent_planes
 from monai_ext.utils.sizes import format_size
@@ -61,7 +63,7 @@ class AutoencoderLosses:
 
     def __post_init__(self) -> None:
         for name in ("kl_weight", "perceptual_weight", "adversarial_weight"):
-            check_amount(name, getattr(self, name))
+            amount(name, getattr(self, name))
         if not callable(self.reconstruction):
             raise ValueError(f"The reconstruction loss is {self.reconstruction!r}, but it must be a loss function.")
         integer("adversarial_start", self.adversarial_start, minimum=0)
@@ -91,7 +93,7 @@ class AutoencoderTrainer(ResumableTrainer):
         losses: the terms of the loss. By default they are L1 and KL alone.
         discriminator: the network that `losses.discriminator` builds, if the adversarial loss has a weight.
         discriminator_optimizer: the optimiser of `discriminator`.
-        gradient_checkpointing: whether to recompute each block in the backward pass, to save memory.
+        options: the settings of the loop, such as `max_steps`, as the training's config has them.
 
     Example:
         >>> from monai_ext.training import ResumableLoader
@@ -115,12 +117,15 @@ class AutoencoderTrainer(ResumableTrainer):
         losses: AutoencoderLosses | None = None,
         discriminator: nn.Module | None = None,
         discriminator_optimizer: Optimizer | None = None,
-        gradient_checkpointing: bool = False,
+        epoch_length: int | None = None,
+        evaluator: Evaluator | None = None,
+        train_handlers: Sequence[Any] = (),
         **options: Any,
     ) -> None:
+        settings = TrainerSettings(**options)
         losses = losses or AutoencoderLosses()
         _apply_split(check_autoencoder(network), runtime)
-        if flag("gradient_checkpointing", gradient_checkpointing):
+        if settings.gradient_checkpointing:
             network.enable_gradient_checkpointing()
         optimizers = {AutoencoderTask.name: optimizer}
         if losses.adversarial_weight:
@@ -128,7 +133,17 @@ class AutoencoderTrainer(ResumableTrainer):
                 raise ValueError("The adversarial loss needs a discriminator and a discriminator_optimizer.")
             optimizers["discriminator"] = discriminator_optimizer
         recipe = AutoencoderTask(network, losses, discriminator if losses.adversarial_weight else None)
-        super().__init__(recipe, optimizers, train_data_loader, output_dir, runtime, **options)
+        super().__init__(
+            recipe,
+            optimizers,
+            train_data_loader,
+            output_dir,
+            runtime,
+            settings,
+            epoch_length,
+            evaluator,
+            train_handlers,
+        )
         self.network = network
         size = getattr(getattr(train_data_loader, "dataset", None), "patch_size", None)
         if size:

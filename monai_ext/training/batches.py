@@ -7,6 +7,7 @@ number of loader workers nor the way a step is divided between ranks and accumul
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 import signal
@@ -24,6 +25,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from monai_ext.data import OnTheFlyDataset, ShapeBatchSampler
 from monai_ext.data.datasets.sampler import shape_keys
 from monai_ext.parallel import Layout
+from monai_ext.settings.kinds import SEED
 from monai_ext.training.task import Item
 from monai_ext.utils.arguments import flag, integer
 from monai_ext.utils.sizes import format_size
@@ -39,9 +41,7 @@ Batch = tuple[list[Item], int]  # The examples, and a seed for their forward pas
 
 def set_seed(seed: Any) -> None:
     """As `torch.manual_seed`, but a value that is no seed is named."""
-    if integer("seed", seed, 0) >= 2**64:
-        raise ValueError(f"seed is {seed}, but it must be below 2**64.")
-    torch.manual_seed(seed)
+    torch.manual_seed(SEED.check("seed", seed))
 
 
 def derive_seed(*numbers: int) -> int:
@@ -146,6 +146,16 @@ class ResumableLoader(DataLoader):
             # A traceback may keep the loader alive until Python exits, which then sends SIGTERM and waits for ever.
             if self.num_workers:
                 shut_down_workers(loader)
+
+
+def with_dataset(loader: Any, dataset: Any) -> Any:
+    """A copy of a loader that reads another dataset of the same length."""
+    result = copy.copy(loader)
+    vars(result)["dataset"] = dataset  # A `DataLoader` refuses the plain assignment.
+    if isinstance(result, ResumableLoader):
+        result._batches = copy.copy(loader._batches)
+        result._batches.examples = dataset
+    return result
 
 
 def load_batches(loader: Iterable, numbers: range, seed: int, layout: Layout) -> Generator[Batch]:

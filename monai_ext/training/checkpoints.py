@@ -11,7 +11,7 @@ import torch
 
 from monai_ext.networks.weights.files import read_file
 from monai_ext.networks.weights.folder import check_version
-from monai_ext.networks.weights.kept import where_kept
+from monai_ext.networks.weights.runs import where_kept
 from monai_ext.utils.files import atomic_path
 
 __all__: list[str] = []

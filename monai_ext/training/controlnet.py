@@ -4,29 +4,30 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
-from monai.utils import ensure_tuple
+from monai.engines import Evaluator
 from PIL import Image
 from torch.nn.functional import interpolate, l1_loss
 from torch.optim import Optimizer
 
-from monai_ext.diffusion.anatomy import PUBLISHED_LESIONS, check_lesion_labels, region_contrastive_loss, without_lesions
+from monai_ext.diffusion.anatomy import PUBLISHED_LESIONS, region_contrastive_loss, without_lesions
 from monai_ext.diffusion.controlnet import ControlNetModel, check_labels
 from monai_ext.diffusion.model import DiffusionModel
 from monai_ext.diffusion.schedule import draw_timesteps
 from monai_ext.networks import enable_gradient_checkpointing
 from monai_ext.runtime.runtime import Runtime
-from monai_ext.training.diffusion import Decode, Loss, check_latents, sample_rows, validation_times
+from monai_ext.settings.training import ControlNetTrainerSettings
+from monai_ext.training.diffusion import Decode, Loss, sample_rows, validation_times
 from monai_ext.training.label_maps import check_training_labels
+from monai_ext.training.latent_checks import use_unscaled_latents
 from monai_ext.training.task import Item, TrainingTask
 from monai_ext.training.trainer import ResumableTrainer
-from monai_ext.utils.arguments import check_amount, flag, integer
 from monai_ext.utils.pictures import draw, image_planes
 
 __all__ = ["ControlNetTrainer"]
@@ -46,13 +47,8 @@ class ControlNetTrainer(ResumableTrainer):
         optimizer: the optimiser of `controlnet.network`.
         train_data_loader: gives items as `LatentDataset(scale=False, transform=LoadAlignedLabeld())` does.
         loss: compares the prediction with its target, voxel by voxel. By default it is L1.
-        weighted_loss_label: the labels whose voxels count more in the loss, such as those of small tumours.
-        weighted_loss: how many times more they count. 1 or less turns that off.
-        gradient_checkpointing: whether to recompute each block in the backward pass, to save memory.
         decode: turns a latent into an image, for the pictures.
-        lesion_labels: the labels that guidance pushes towards, and that the contrastive loss looks at. By default they
-            are the ControlNet's, and a resumed run keeps the ones that it had.
-        contrastive_weight: the weight of the region-contrastive loss. NVIDIA's is 0.01.
+        options: the settings of the loop, such as `max_steps`, as the training's config has them.
 
     Example:
         >>> import torch
@@ -67,8 +63,6 @@ class ControlNetTrainer(ResumableTrainer):
         >>> folder = ControlNetTrainer(controlnet, model, optimizer, loader, "run", latents.runtime, max_steps=1).run()
     """
 
-    _defaults: Mapping[str, Any] = {"lr_decay": 2.0}
-
     def __init__(
         self,
         controlnet: ControlNetModel,
@@ -79,39 +73,43 @@ class ControlNetTrainer(ResumableTrainer):
         runtime: Runtime,
         *,
         loss: Loss | None = None,
-        weighted_loss_label: Sequence[int] = (),
-        weighted_loss: float = 100.0,
-        gradient_checkpointing: bool = False,
         decode: Decode | None = None,
-        lesion_labels: Sequence[int] | None = None,
-        contrastive_weight: float = 0.0,
+        epoch_length: int | None = None,
+        evaluator: Evaluator | None = None,
+        train_handlers: Sequence[Any] = (),
         **options: Any,
     ) -> None:
-        check_amount("weighted_loss", weighted_loss)
-        check_amount("contrastive_weight", contrastive_weight)
-        labels = [integer("weighted_loss_label", label, 0) for label in ensure_tuple(weighted_loss_label)]
-        if weighted_loss <= 1:
-            labels = []
+        settings = ControlNetTrainerSettings(**options)
+        labels = settings.weighted_loss_label if settings.weighted_loss > 1 else []
         loss = loss or partial(l1_loss, reduction="none")
         if labels and loss(torch.zeros(1, 1, 2, 2, 2), torch.ones(1, 1, 2, 2, 2)).ndim == 0:
             raise ValueError("weighted_loss_label needs the loss of each voxel. Give the loss reduction='none'.")
-        if flag("gradient_checkpointing", gradient_checkpointing):
+        if settings.gradient_checkpointing:
             enable_gradient_checkpointing(controlnet.network)
             enable_gradient_checkpointing(diffusion_model.denoiser)  # The gradients pass through its way up.
         self._task = ControlNetTask(
-            controlnet, diffusion_model, loss, labels, weighted_loss, decode, contrastive_weight
+            controlnet, diffusion_model, loss, labels, settings.weighted_loss, decode, settings.contrastive_weight
         )
-        super().__init__(self._task, {self._task.name: optimizer}, train_data_loader, output_dir, runtime, **options)
+        super().__init__(
+            self._task,
+            {self._task.name: optimizer},
+            train_data_loader,
+            output_dir,
+            runtime,
+            settings,
+            epoch_length,
+            evaluator,
+            train_handlers,
+        )
         self.controlnet = controlnet
         self.network = controlnet.network
-        self._defaults = {**self._defaults, "lesion_labels": controlnet.lesion_labels}
-        self._settings["lesion_labels"] = None if lesion_labels is None else check_lesion_labels(lesion_labels)
-        for dataset in (getattr(train_data_loader, "dataset", []), self.evaluator.dataset):
-            check_latents(diffusion_model, dataset)
+        use_unscaled_latents(self, diffusion_model)
 
-    def _resume(self) -> None:
-        super()._resume()
-        lesions = self._settings["lesion_labels"]
+    def _resume(self) -> str | None:
+        validating_at = super()._resume()
+        if self.settings.lesion_labels is None:
+            self.settings.lesion_labels = self.controlnet.lesion_labels
+        lesions = self.settings.lesion_labels
         if self._task.contrastive_weight and not lesions:
             raise ValueError(
                 f"contrastive_weight needs lesion_labels, the labels of your lesions. NVIDIA's are {PUBLISHED_LESIONS}."
@@ -129,6 +127,7 @@ class ControlNetTrainer(ResumableTrainer):
             absent = sorted(set(labels) - set(seen))
             if absent and seen and is_main:
                 logger.warning("%s has %s, but the label maps for training have only %s.", name, absent, seen)
+        return validating_at
 
 
 class ControlNetTask(TrainingTask):

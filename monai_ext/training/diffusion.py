@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
+from monai.engines import Evaluator
 from PIL import Image
 from torch.nn.functional import l1_loss
 from torch.optim import Optimizer
-from torch.utils.data import Dataset
 
-from monai_ext.data.datasets.sampler import parts_of
 from monai_ext.diffusion.conditions import describe_conditions, kinds_of
 from monai_ext.diffusion.model import DiffusionModel
 from monai_ext.networks import enable_gradient_checkpointing
 from monai_ext.runtime.runtime import Runtime
+from monai_ext.settings.training import DiffusionTrainerSettings
 from monai_ext.training.batches import read_example
+from monai_ext.training.latent_checks import use_unscaled_latents
 from monai_ext.training.task import Item, TrainingTask
 from monai_ext.training.trainer import ResumableTrainer
-from monai_ext.utils.arguments import flag, probability
 from monai_ext.utils.pictures import Planes, draw, image_planes, latent_planes
 
 __all__ = ["DiffusionTrainer"]
@@ -47,11 +46,8 @@ class DiffusionTrainer(ResumableTrainer):
         optimizer: the optimiser of `model.denoiser`.
         train_data_loader: gives items as `LatentDataset(scale=False)` does. The model scales them.
         loss: compares the prediction with its target.
-        label_dropout: the probability with which class labels and conditions are dropped, so that the model can be
-            guided. By default it is 0.1 in a new run, and a resumed run keeps the one that it had.
         decode: turns a latent into an image, for the pictures.
-        scale_factor: the factor that the user fixed, if any. A run resumes only with the same.
-        gradient_checkpointing: whether to recompute each block in the backward pass, to save memory.
+        options: the settings of the loop, such as `max_steps`, as the training's config has them.
 
     Example:
         >>> import torch
@@ -64,8 +60,6 @@ class DiffusionTrainer(ResumableTrainer):
         >>> folder = DiffusionTrainer(model, optimizer, loader, "run", latents.runtime, max_steps=1).run()
     """
 
-    _defaults: Mapping[str, float] = {"lr_decay": 2.0, "label_dropout": 0.1}
-
     def __init__(
         self,
         model: DiffusionModel,
@@ -75,19 +69,29 @@ class DiffusionTrainer(ResumableTrainer):
         runtime: Runtime,
         *,
         loss: Loss = l1_loss,
-        label_dropout: float | None = None,
         decode: Decode | None = None,
-        scale_factor: float | None = None,
-        gradient_checkpointing: bool = False,
+        epoch_length: int | None = None,
+        evaluator: Evaluator | None = None,
+        train_handlers: Sequence[Any] = (),
         **options: Any,
     ) -> None:
-        if flag("gradient_checkpointing", gradient_checkpointing):
+        settings = DiffusionTrainerSettings(**options)
+        if settings.gradient_checkpointing:
             enable_gradient_checkpointing(model.denoiser)
-        self._task = DiffusionTask(model, loss, decode, scale_factor)
-        super().__init__(self._task, {self._task.name: optimizer}, train_data_loader, output_dir, runtime, **options)
+        self._task = DiffusionTask(model, loss, decode, settings.scale_factor)
+        super().__init__(
+            self._task,
+            {self._task.name: optimizer},
+            train_data_loader,
+            output_dir,
+            runtime,
+            settings,
+            epoch_length,
+            evaluator,
+            train_handlers,
+        )
         self.model = model
         self.network = model.denoiser
-        self._settings["label_dropout"] = None if label_dropout is None else probability("label_dropout", label_dropout)
         training = getattr(train_data_loader, "dataset", [])
         first = read_example(training, 0, 0)[0] if len(training) else {}
         if "padded_size" in first:
@@ -97,15 +101,15 @@ class DiffusionTrainer(ResumableTrainer):
                 **{field: torch.as_tensor(first[field]).tolist() for field in ("spacing", *model.vectors)},
             }
 
-    def _resume(self) -> None:
-        super()._resume()  # First, because the checkpoint brings the scale factor.
-        for dataset in (getattr(self.data_loader, "dataset", []), self.evaluator.dataset):
-            check_latents(self.model, dataset)
-        self._task.label_dropout = self._settings["label_dropout"]
+    def _resume(self) -> str | None:
+        validating_at = super()._resume()  # First, because the checkpoint brings the scale factor.
+        use_unscaled_latents(self, self.model)
+        self._task.label_dropout = self.settings.label_dropout
         if self._task.label_dropout:
             self.model.label_dropout = self._task.label_dropout
             for condition in self.model.declared_conditions.values():
                 condition.knows_unknown = True
+        return validating_at
 
 
 class DiffusionTask(TrainingTask):
@@ -182,37 +186,3 @@ def sample_rows(model: DiffusionModel, item: Item, decode: Decode | None, **cont
 def validation_times(model: DiffusionModel) -> Sequence[torch.Tensor]:
     """Return the timesteps at which a held-out latent is tried, each as a batch of one."""
     return (torch.tensor(_VALIDATION_TIMES) * model.scheduler.num_train_timesteps).long().split(1)
-
-
-def check_latents(model: DiffusionModel, dataset: Any) -> None:
-    """Raise now, rather than at some step, unless the denoiser can take every latent, as far as the dataset tells."""
-    for part, indices in parts_of(dataset):
-        _leave_scaling_to(model, part)
-        first_of_shape: dict[tuple[int, ...], int] = {}
-        for index in indices if hasattr(part, "shapes") else ():
-            first_of_shape.setdefault(part.shapes[index], index)
-        for shape, index in first_of_shape.items():
-            # The item itself has the last word, because the dataset's transform may crop or pad it.
-            if any(length % model.multiple for length in shape):
-                item = read_example(part, index, 0)[0]
-                size = list(item["image"].shape[1:])
-                if any(length % model.multiple for length in size):
-                    raise ValueError(
-                        f"The latent of {item['source']} has the size {size}, but the denoiser needs multiples of "
-                        f"{model.multiple}. Give it fewer levels, or encode with a larger `--pad-to`."
-                    )
-
-
-def _leave_scaling_to(model: DiffusionModel, dataset: Any, is_wrapped: bool = False) -> None:
-    """Turn a dataset's own scaling off, or raise where that isn't safe. Otherwise the factor would be applied twice."""
-    factor = getattr(dataset, "scale_factor", 1.0)
-    if factor != 1:
-        if is_wrapped or not math.isclose(factor, model.scale_factor.item(), rel_tol=1e-6):
-            raise ValueError(
-                f"The dataset scales its latents by {factor:g}, which conflicts with the model's scale_factor, "
-                f"{model.scale_factor.item():g}. Give the dataset scale=False: the model scales them."
-            )
-        dataset.scale_factor = 1.0
-    if isinstance(getattr(dataset, "data", None), Dataset):  # One of MONAI's, which may have cached scaled latents.
-        for part, _ in parts_of(dataset.data):
-            _leave_scaling_to(model, part, is_wrapped=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_ext.networks.weights.folder import CONFIG_FILE, WEIGHTS_FILE
-from monai_ext.networks.weights.kept import find_model, saved_id
+from monai_ext.networks.weights.runs import find_copy, saved_id
 from monai_ext.utils.files import PARTIAL, naming_full_disk, write_atomically
 
 __all__: list[str] = []
@@ -57,6 +57,8 @@ class ModelFolder:
     def save(self, export: Callable[[Path], None], step: int) -> None:
         """Replace the model with the one that `export` writes into a folder."""
         self._keep_if_needed()
+        if self.exists():  # If the run is killed in between, the new weights must not have the old ones' step.
+            self._write_record(None, finished=False)
         export(self.path)
         self._write_record(step, finished=False)
 
@@ -87,8 +89,8 @@ class ModelFolder:
         """Copy the model to a name that says its step, unless there is such a copy already."""
         root = self.path.parent
         model_id = saved_id(self.path)
-        copy = find_model(root, f"{self.path.name}_step", model_id)
-        copy = copy or find_model(root, f"{self.path.name}_earlier", model_id)
+        copy = find_copy(root, f"{self.path.name}_step", model_id)
+        copy = copy or find_copy(root, f"{self.path.name}_earlier", model_id)
         if copy is None:
             name = f"{self.path.name}_step{step}" if step else f"{self.path.name}_earlier"
             copy = root / name

@@ -12,7 +12,7 @@ from monai.handlers import LrScheduleHandler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from monai_ext.utils.arguments import check_amount
+from monai_ext.utils.arguments import amount
 
 __all__ = ["build_optimizer"]
 
@@ -31,11 +31,17 @@ def build_optimizer(
         lr: the learning rate after the warm-up.
         arguments: further arguments of the class.
     """
-    check_amount("learning_rate", lr)
+    amount("learning_rate", lr)
     if not callable(definition):
         raise ValueError(
             f"optimizer is {definition!r}, but it must be a class, or in a config a block such as "
             "{_target_: torch.optim.AdamW, _mode_: callable}."
+        )
+    own = getattr(definition, "keywords", {}).get("lr", lr)
+    if own != lr:
+        raise ValueError(
+            f"The optimizer has lr={own}, which conflicts with learning_rate={lr}. Take lr out of the optimizer, and "
+            "set learning_rate."
         )
     return definition(params, lr=lr, **arguments)
 
@@ -51,16 +57,6 @@ def check_optimizer(name: str, optimizer: Optimizer, network: torch.nn.Module) -
             f"The {name}'s optimizer has parameters of another network, which wouldn't be trained. In a config where "
             "`network` is an expression, leave it as it is, and edit the block that it comes from."
         )
-
-
-def check_schedule(schedule: Any) -> Callable[[int], float] | None:
-    """The value, if it can be an `lr_schedule`."""
-    if schedule is not None and not callable(schedule):
-        raise ValueError(
-            f"lr_schedule is {schedule!r}, but it must be a function of the step, such as "
-            '"$lambda step: 0.5 ** (step / 20000)". For a scheduler of PyTorch\'s, list an LrScheduleHandler.'
-        )
-    return schedule
 
 
 class LearningRates:

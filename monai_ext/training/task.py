@@ -10,8 +10,6 @@ import torch
 from PIL import Image
 from torch import nn
 
-__all__ = ["TrainingTask"]
-
 Item = dict[str, Any]  # One example. `source` names its scan.
 
 
@@ -32,17 +30,7 @@ class TrainingTask(nn.Module, ABC):
     """
     Networks together with their losses, as one module, so that one `DistributedDataParallel` covers them all.
 
-    Each trainer makes its own, and has it as its attribute `recipe`. `ResumableTrainer` shows one in use.
-
-    Example:
-        >>> from monai_ext.training import AutoencoderTrainer, ResumableLoader
-        >>> from monai_ext.workflows import Runtime, from_preset
-        >>> network = from_preset("small_autoencoder")()
-        >>> optimizer = torch.optim.Adam(network.parameters())
-        >>> loader = ResumableLoader([{"image": torch.rand(1, 8, 8, 8)}])
-        >>> task = AutoencoderTrainer(network, optimizer, loader, "run", Runtime(), max_steps=1).recipe
-        >>> list(task.trained())
-        ['autoencoder']
+    Each trainer makes its own, and has it as its attribute `recipe`.
     """
 
     name: str  # It names the model's folder, its checkpoint and its TensorBoard run.

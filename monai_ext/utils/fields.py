@@ -1,11 +1,26 @@
-"""Missing values of datalist fields, which both the datasets and the diffusion model must recognise."""
+"""Names and missing values of datalist fields, which both the datasets and the diffusion model must recognise."""
 
 from __future__ import annotations
 
 import math
+import unicodedata
+from collections.abc import Mapping
 from typing import Any
 
 __all__: list[str] = []
+
+
+def plain_text(text: str) -> str:
+    """Return text in one Unicode form, with one ordinary space for each run of any kind of spaces."""
+    return " ".join(unicodedata.normalize("NFKC", text).split())
+
+
+def field_named(fields: Mapping[str, Any], name: str) -> Any:
+    """Return the value of a field, or None. Its name may be in another letter case or Unicode form."""
+    if name in fields:
+        return fields[name]
+    wanted = plain_text(name).casefold()
+    return next((value for key, value in fields.items() if plain_text(key).casefold() == wanted), None)
 
 
 def blank_like(value: Any) -> Any:

@@ -16,9 +16,10 @@ from monai_ext.workflows.reconstruction import reconstruct
 from monai_ext.workflows.sampling.jobs import generate, sample
 from monai_ext.workflows.scoring.job import score
 from monai_ext.workflows.single_output import reconstructor
-from monai_ext.workflows.training.autoencoder import build_autoencoder, list_training_scans, train
-from monai_ext.workflows.training.controlnet import build_controlnet, train_controlnet
-from monai_ext.workflows.training.diffusion import build_diffusion_model, train_diffusion
+from monai_ext.workflows.training.autoencoder import build_autoencoder, list_training_scans
+from monai_ext.workflows.training.controlnet import build_controlnet
+from monai_ext.workflows.training.diffusion import build_diffusion_model
+from monai_ext.workflows.training.jobs import train, train_controlnet, train_diffusion
 from monai_ext.workflows.training.latents import TrainingLatents
 from monai_ext.workflows.training.loop import TrainingLoop
 from monai_ext.workflows.training.presets import from_preset

@@ -16,9 +16,11 @@ from monai_ext.data.errors import CacheError
 from monai_ext.data.io.files import Content, stat_of
 from monai_ext.data.scan import common_root
 from monai_ext.data.transforms.geometry import Geometry
-from monai_ext.networks.weights.kept import where_kept
+from monai_ext.networks.weights.runs import find_model, where_kept
 from monai_ext.networks.weights.state_dicts import weights_id
 from monai_ext.runtime.runtime import Runtime, is_finite
+from monai_ext.settings.batch import DecodeSettings
+from monai_ext.settings.functions import job
 from monai_ext.workflows.batch.output_folder import write_again_if_cleared
 from monai_ext.workflows.batch.pipeline import Job, Reader, Reserve, failing, image_memory, on_main, run_jobs
 from monai_ext.workflows.batch.preflight import check_budget, load_autoencoder, scan_outputs
@@ -27,34 +29,21 @@ from monai_ext.workflows.batch.report import Report
 __all__ = ["decode", "write_scan"]
 
 
-def decode(
-    weights: str | os.PathLike,
-    cache_dir: str | os.PathLike,
-    output_dir: str | os.PathLike,
-    *,
-    runtime: Runtime | None = None,
-    sample: bool = False,
-    seed: int = 0,
-) -> Report:
+@job(DecodeSettings, "weights", "cache_dir", "output_dir")
+def decode(settings: DecodeSettings, *, runtime: Runtime | None = None) -> Report:
     """
     Decode the μ of every scan in a cache to a ``.nii.gz`` file on its source's grid, in its source's units.
 
-    Several contrasts come back as they came: each in a file of its own, or together in a 4D file.
-
-    Args:
-        weights: the autoencoder that encoded the cache.
-        cache_dir: the cache. Flipped views are left out.
-        output_dir: gets each file at its source's path relative to the inputs' common folder.
-        runtime: how to run the network; by default ``Runtime()``.
-        sample: decode a draw of μ + σ·ε in place of μ.
-        seed: decides that draw, together with each scan's name.
+    Several contrasts come back as they came: each in a file of its own, or together in a 4D file. Each
+    file's path is its source's, relative to the inputs' common folder. Flipped views are left out.
 
     Raises:
         FailedInputsError: some entries couldn't be decoded. All others are written.
         CacheError: the cache was encoded with other weights.
     """
     runtime = runtime or Runtime()
-    cache = on_main(runtime.layout, partial(LatentCache, cache_dir))
+    cache = on_main(runtime.layout, partial(LatentCache, settings.cache_dir))
+    weights = find_model(settings.weights, "autoencoder", cache.settings.weights)
     vae = load_autoencoder(runtime, weights)
     identity = weights_id(vae)
     if identity != cache.settings.weights:
@@ -71,9 +60,9 @@ def decode(
     scans = [entry.scan for entry in entries.values()]
     if scans:
         root = common_root(scans)
-        seeds = [noise_seed(sample, seed, scan.name(root)) for scan in scans]
+        seeds = [noise_seed(settings.sample, settings.seed, scan.name(root)) for scan in scans]
         check_budget(runtime, vae, "decode", (entry.shape for entry in entries.values()))
-        outputs = on_main(runtime.layout, partial(_outputs, list(entries.values()), output_dir))
+        outputs = on_main(runtime.layout, partial(_outputs, list(entries.values()), settings.output_dir))
         for (file, entry), paths, own_seed in zip(entries.items(), outputs, seeds, strict=True):
             readers[str(entry.scan.path)] = partial(_read, cache, file, image_memory(entry.geometry), paths, own_seed)
     readers |= {str(file): failing(error) for file, error in damaged.items()}

@@ -16,16 +16,16 @@ from monai_ext.data.cache.store import WritableCache, stored_settings
 from monai_ext.data.cache.update import EntryUpdate
 from monai_ext.data.datasets.latents import check_contrasts
 from monai_ext.data.errors import CacheError
-from monai_ext.data.io.discovery import Inputs
 from monai_ext.data.io.layout import parts_of_other_scans
 from monai_ext.data.modality import parse_modalities
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.intensity import check_intensity_rule
 from monai_ext.data.transforms.preprocessing import Preprocessing, flip_view, parse_flips
-from monai_ext.networks.weights.kept import where_kept
+from monai_ext.networks.weights.runs import find_model, where_kept
 from monai_ext.networks.weights.state_dicts import weights_id
 from monai_ext.runtime.runtime import Runtime
-from monai_ext.utils.arguments import flag
+from monai_ext.settings.batch import EncodeSettings
+from monai_ext.settings.functions import job
 from monai_ext.workflows.batch.pipeline import Job, Reserve, on_main, run_jobs
 from monai_ext.workflows.batch.preflight import check_budget, image_shapes, list_scans, load_autoencoder
 from monai_ext.workflows.batch.report import Report
@@ -35,31 +35,12 @@ __all__ = ["encode", "open_for_writing"]
 logger = logging.getLogger(__name__)
 
 
+@job(EncodeSettings, "inputs", "weights", "cache_dir")
 def encode(
-    inputs: Inputs,
-    weights: str | os.PathLike,
-    cache_dir: str | os.PathLike,
-    *,
-    modality: str | None = None,
-    dataset_dir: str | os.PathLike | None = None,
-    preprocessing: Preprocessing | None = None,
-    flips: Sequence[str] = (),
-    replace: bool = False,
-    runtime: Runtime | None = None,
+    settings: EncodeSettings, *, preprocessing: Preprocessing | None = None, runtime: Runtime | None = None
 ) -> Report:
     """
     Bring a latent cache up to date with some scans, encoding only those that are new, changed or damaged.
-
-    Args:
-        inputs: files, folders and datalists.
-        weights: the autoencoder, as `from_pretrained` takes it.
-        cache_dir: the cache, which is made if need be.
-        modality: for every scan whose datalist entry names none.
-        dataset_dir: the folder that a datalist's relative paths start from; by default the datalist's own.
-        preprocessing: by default ``Preprocessing()``.
-        flips: further views of each scan, mirrored along axes of the RAS image: ``["x"]`` swaps left and right.
-        replace: discard the cache's latents if they were made with other weights or settings, once a new one is ready.
-        runtime: how to run the network; by default ``Runtime()``.
 
     Raises:
         FailedInputsError: some scans couldn't be encoded. All others are in the cache.
@@ -67,22 +48,24 @@ def encode(
     """
     runtime = runtime or Runtime()
     preprocessing = preprocessing or Preprocessing()
-    views = parse_flips(flips)
-    replace = flag("replace", replace)
-    if modality:
-        check_intensity_rule(parse_modalities(modality), preprocessing.intensity_range, "Each scan")
-    scans = on_main(runtime.layout, partial(list_scans, inputs, modality, dataset_dir))
+    views = parse_flips(settings.flips)
+    if settings.modality:
+        check_intensity_rule(parse_modalities(settings.modality), preprocessing.intensity_range, "Each scan")
+    scans = on_main(runtime.layout, partial(list_scans, settings.inputs, settings.modality, settings.dataset_dir))
+    before = on_main(runtime.layout, partial(stored_settings, settings.cache_dir))
+    weights = find_model(settings.weights, "autoencoder", before.weights if before and not settings.replace else None)
     vae = load_autoencoder(runtime, weights, preprocessing, scans)
     window = runtime.windows.encode if runtime.windows else None
     identity = weights_id(vae)
     settings_in = partial(CacheSettings, identity, preprocessing.describe(), window=window)
     # A cache keeps its precision, unless it is about to be replaced for another reason.
-    before = on_main(runtime.layout, partial(stored_settings, cache_dir))
-    if before and (not replace or before == settings_in(before.precision)):
+    if before and (not settings.replace or before == settings_in(before.precision)):
         runtime = runtime.continuing(before.precision)
 
     datalists = Datalists()
-    opening = partial(open_for_writing, cache_dir, settings_in(runtime.precision), scans, replace, datalists)
+    opening = partial(
+        open_for_writing, settings.cache_dir, settings_in(runtime.precision), scans, settings.replace, datalists
+    )
     try:
         cache, present = on_main(runtime.layout, opening)
     except CacheError as error:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,8 @@ from monai_ext.networks.weights.folder import read_model, with_config
 from monai_ext.networks.weights.hub import AUTOENCODERS, DENOISERS, locate
 from monai_ext.networks.weights.pretrained import SavedAutoencoder
 from monai_ext.networks.weights.state_dicts import PLAIN, plain_key, unwrap
+from monai_ext.settings.functions import job
+from monai_ext.settings.tools import ModelExportSettings
 from monai_ext.utils.files import atomic_path
 
 __all__ = ["export_model"]
@@ -32,21 +33,19 @@ _MONAI_AUTOENCODER = "monai.apps.generation.maisi.networks.autoencoderkl_maisi.A
 _WHOLE_VOLUME = {"num_splits": 1, "dim_split": 1, "norm_float16": False}
 
 
-def export_model(model: str | os.PathLike, output: str | os.PathLike) -> Path:
+@job(ModelExportSettings, "model", "output")
+def export_model(settings: ModelExportSettings) -> Path:
     """
     Write an autoencoder, a diffusion model or a ControlNet as NVIDIA's scripts load it. Returns the weights file.
 
     Beside it goes a JSON file of the same name with the network's definition, under the keys of NVIDIA's
     `config_network_*.json`.
 
-    Args:
-        model: a saved model's folder, a weights file, or the name of a published autoencoder or denoiser.
-        output: the weights file to write, such as `"models/mine.pt"`. Only an earlier export is replaced.
     """
-    output = Path(output).expanduser()
+    output = Path(settings.output).expanduser()
     if output.suffix.lower() not in (".pt", ".pth") or output.is_dir():
         raise ValueError(f"The output is {output}, but it must be a file whose name ends in .pt.")
-    path = locate(model, {**AUTOENCODERS, **DENOISERS})
+    path = locate(settings.model, {**AUTOENCODERS, **DENOISERS})
     if output.exists() and output.samefile(path):
         raise ValueError(f"The output {output} is the model itself. Choose another name.")
 

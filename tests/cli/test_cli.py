@@ -211,7 +211,7 @@ def test_openmp_spins_briefly_unless_the_user_has_chosen(setting, expected):
     script = """
 import os, sys, types, monai_ext.cli
 report = lambda *_: print(os.environ.get("GOMP_SPINCOUNT"), "torch" in sys.modules)
-sys.modules["monai_ext.cli.commands"] = types.SimpleNamespace(run_command=report)
+sys.modules["monai_ext.cli.running"] = types.SimpleNamespace(run_command=report)
 monai_ext.cli.main(["doctor"])
 """
     others = {name: value for name, value in os.environ.items() if name not in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")}

@@ -87,7 +87,14 @@ def test_contrasts_are_trained_on_alone_or_together(channels, contrasts, tmp_pat
     (datalist, images), seen = contrasts, []
     network = partial(tiny.AUTOENCODER, in_channels=channels, out_channels=channels)
     keep = tiny.AfterStep(lambda engine: seen.extend(item["image"] for item in engine.state.batch[0][0]))
-    train(datalist, tmp_path, tiny.loop(1, keep, batch_size=2 // channels), autoencoder=network, patch_size=32)
+    train(
+        datalist,
+        tmp_path,
+        tiny.loop(1, keep, batch_size=2 // channels),
+        autoencoder=network,
+        patch_size=32,
+        **tiny.PLAIN,
+    )
     seen.sort(key=lambda image: not torch.allclose(image[:1], images[0]))
     torch.testing.assert_close(seen, images if channels == 1 else [torch.cat(images)])
     assert len(list((tmp_path / "preprocessed").iterdir())) == 1

@@ -170,3 +170,16 @@ def test_a_model_of_format_version_2_still_gives_the_same_prediction():
     x = torch.linspace(-1, 1, 32).reshape(1, 4, 2, 2, 2)
     result = model.predict(x, torch.tensor([300]), model.conditions([{**PAIR, **VALUES}]), given=x.flip(1))
     assert result[0, :, 0, 0, 0].tolist() == pytest.approx([-0.2838, 0.4669, -0.0149, 0.0014], abs=1e-3)
+
+
+def test_unicode_forms_and_spaces_make_no_new_category():
+    sites = ["Z\u00fcrich Nord", "Zu\u0308rich\u00a0Nord", "z\u00fcrich  nord", "250.1", "250.10"]
+    declared = fit_conditions({"site": "category"}, [{"Site": site} for site in sites])
+    assert declared["site"].categories == ["250.1", "250.10", "Z\u00fcrich Nord"]
+    assert read_values(declared, {"SITE": sites[1]}) == {"site": "Z\u00fcrich Nord"}
+
+
+def test_a_huge_embedding_is_refused_unread(tmp_path):
+    np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", np.float32, (2**31,))
+    with pytest.raises(ValueError, match="at most 65,536 numbers, and has 2,147,483,648"):
+        fit_conditions({"report": "embedding"}, [{"report": str(tmp_path / "huge.npy")}])

@@ -1,7 +1,6 @@
 """A hooked or edited network computes what MONAI's computes after the same edit, or is refused by name."""
 
 import threading
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,7 +11,6 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils import parametrizations, prune
 
 from monai_ext.execution.running.inference import Inference
-from monai_ext.networks.weights import weights_id
 from tests.reference import (
     ATTENTION,
     assert_equal,
@@ -264,13 +262,3 @@ def test_two_threads_share_a_hooked_block():
     for action in (threading.Thread.start, threading.Thread.join):
         list(map(action, threads))
     assert_equal([results[0], results[1]], [twin.encode(x)[0] for x in inputs])
-
-
-def test_a_whole_model_pickled_by_version_0_1():
-    saved = torch.load(Path(__file__).parents[1] / "fixtures" / "pickled_model_v1.pt", weights_only=False)
-    network = saved["model"]
-    assert (network.num_splits, network.dim_split, network.downsampling) == (2, 1, 2)
-    assert weights_id(network) == saved["weights_id"]
-    for network.num_splits, network.max_memory in ((1, None), (2, None), (2, "1GB")):
-        with torch.no_grad():
-            assert_equal(network.reconstruct(saved["x"]), saved["reconstruction"])

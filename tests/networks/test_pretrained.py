@@ -264,8 +264,8 @@ def test_files_that_hold_something_else(write, message, tmp_path):
 def test_wrong_places(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"maisi-v3 is not .* maisi-v1"):
         AutoencoderKlMaisi.from_pretrained("maisi-v3")
-    AutoencoderKlMaisi(**TINY).save_pretrained(tmp_path / "autoencoder")
-    with pytest.raises(FileNotFoundError, match=r"Did you mean .*autoencoder"):
+    AutoencoderKlMaisi(**TINY).save_pretrained(tmp_path / "mine")
+    with pytest.raises(FileNotFoundError, match=r"Did you mean .*mine"):
         AutoencoderKlMaisi.from_pretrained(tmp_path)
 
 

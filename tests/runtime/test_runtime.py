@@ -63,18 +63,14 @@ def test_a_scan_that_does_not_fit_is_streamed(monkeypatch, caplog, peaks_free, s
     assert network.max_memory is None
 
 
-def test_auto_is_float16_on_cuda_and_the_default_recommends_it_once(monkeypatch, caplog):
+def test_auto_is_float16_on_cuda_and_is_the_default(monkeypatch):
     assert Runtime(precision="auto", device="cpu").precision == "float32"
     monkeypatch.setattr(runtime, "choose_device", lambda name: torch.device("cuda", 0))
     monkeypatch.setattr(torch.backends, "cudnn", SimpleNamespace())
     monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace())
-    runtime._recommend_auto.cache_clear()
-    auto = Runtime(precision="auto")
+    auto = Runtime()
     assert (auto.continuing("float32").precision, torch.backends.cudnn.allow_tf32) == ("float32", False)
     assert (auto.precision, Runtime(precision="float32").continuing("float16").precision) == ("float16", "float32")
-    assert "auto" not in caplog.text
-    assert Runtime().precision == Runtime().precision == "float32"
-    assert caplog.text.count("precision='auto'") == 1
 
 
 @pytest.mark.parametrize(("capability", "is_offered"), [((7, 5), False), ((8, 0), True)])

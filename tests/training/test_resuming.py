@@ -2,6 +2,7 @@
 
 import errno
 import io
+import json
 import os
 import shutil
 from functools import partial
@@ -13,6 +14,8 @@ from ignite.engine import Events
 from ignite.handlers import EMAHandler
 from PIL import Image
 
+from monai_ext.networks import AutoencoderKlMaisi
+from monai_ext.training import LossEvaluator
 from monai_ext.workflows import AutoencoderLosses, encode, train, train_controlnet, train_diffusion
 from tests.workflows import tiny
 from tests.workflows.configs import FIXTURES, start
@@ -38,7 +41,7 @@ def cache(datalist):
 
 @pytest.fixture
 def fit(datalist):
-    return partial(train, datalist, weights=WEIGHTS, patch_size=8, validation_size=8)
+    return partial(train, datalist, weights=WEIGHTS, patch_size=8, validation_size=8, **tiny.PLAIN)
 
 
 def models(folder):
@@ -85,9 +88,30 @@ def test_unfinished_weights_are_kept_for_the_cache_and_the_controlnet_that_need_
     steer(loop(2), diffusion_weights=tmp_path / "diffusion_step1")
 
 
+def test_a_kill_while_the_best_model_is_saved_leaves_no_stale_step(fit, tmp_path, monkeypatch):
+    save = AutoencoderKlMaisi.save_pretrained
+
+    def save_and_die(network, folder):
+        save(network, folder)
+        if folder.name == "autoencoder_best":
+            raise KeyboardInterrupt
+
+    def step():
+        return json.loads((tmp_path / "autoencoder_best/training.json").read_text())["step"]
+
+    fit(tmp_path, loop(1))
+    with monkeypatch.context() as patch:
+        patch.setattr(AutoencoderKlMaisi, "save_pretrained", save_and_die)
+        patch.setattr(LossEvaluator, "measure", lambda self: 100.0)  # The next validation is the best.
+        killed(fit, tmp_path, loop(2))
+    assert step() is None
+    fit(tmp_path, loop(2))
+    assert step() == 2
+
+
 def test_a_new_run_keeps_its_input_and_leaves_no_best_model_of_another(datalist, tmp_path):
     shutil.copytree(WEIGHTS, tmp_path / "autoencoder_best")
-    options = {"modality": "ct", "weights": tmp_path / "autoencoder_best", "patch_size": 8}
+    options = {"modality": "ct", "weights": tmp_path / "autoencoder_best", "patch_size": 8, **tiny.PLAIN}
     train(datalist.with_name("a.nii.gz"), tmp_path, loop(1), **options)
     assert models(tmp_path) == ["autoencoder", "autoencoder_best_earlier"]
     assert_same(saved_weights(tmp_path / "autoencoder_best_earlier"), saved_weights(WEIGHTS))
@@ -130,7 +154,7 @@ def test_the_discriminator_outlasts_a_resume_without_it(fit, tmp_path):
 @pytest.mark.parametrize("failing_step", [3, 5])
 def test_a_failing_validation_loses_no_step_and_is_made_up_for(failing_step, datalist, tmp_path):
     halving = {"_target_": "torch.optim.lr_scheduler.ExponentialLR", "optimizer": "@network_optimizer", "gamma": 0.5}
-    keys = {"datalist": datalist, "max_steps": 5, "checkpoint_every": 3, "patch_size": 8, "loop::accumulation_steps": 1}
+    keys = {"datalist": datalist, "max_steps": 5, "checkpoint_every": 3, "patch_size": 8, "accumulation_steps": 1}
     keys["handlers"] = [{"_target_": "LrScheduleHandler", "lr_scheduler": halving}]  # once an epoch, of three steps
 
     def trainer(folder):

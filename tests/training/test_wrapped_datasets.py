@@ -9,8 +9,8 @@ from monai.data import Dataset
 from torch.utils.data import ConcatDataset, Subset
 
 from monai_ext.data import LatentDataset, LoadAlignedLabeld
-from monai_ext.training.diffusion import check_latents
 from monai_ext.training.label_maps import check_training_labels
+from monai_ext.training.latent_checks import check_sizes, unscaled
 from monai_ext.workflows import encode
 from tests.workflows import tiny
 from tests.workflows.configs import FIXTURES
@@ -34,25 +34,26 @@ def model(multiple=1):
 def test_latents_are_scaled_by_the_model_alone(cache):
     first, second = (LatentDataset(cache, sample=False, scale=3.0) for _ in range(2))
     mixed = Subset(ConcatDataset([Subset(first, [1, 2]), second]), [1, -1])
-    check_latents(model(), mixed)
-    unscaled = LatentDataset(cache, sample=False, scale=False)
-    assert torch.equal(mixed[0]["image"], unscaled[2]["image"])
-    assert torch.equal(mixed[1]["image"], unscaled[3]["image"])
+    result = unscaled(model(), mixed)
+    expected = LatentDataset(cache, sample=False, scale=False)
+    assert torch.equal(result[0]["image"], expected[2]["image"])
+    assert torch.equal(result[1]["image"], expected[3]["image"])
+    assert torch.equal(mixed[0]["image"], 3 * expected[2]["image"])
 
 
 def test_scaling_that_cannot_be_turned_off_is_refused(cache):
     for dataset in (ConcatDataset([LatentDataset(cache, scale=2.0)]), Dataset(LatentDataset(cache, scale=3.0))):
         with pytest.raises(ValueError, match="Give the dataset scale=False"):
-            check_latents(model(), dataset)
+            unscaled(model(), dataset)
 
 
 def test_only_the_sizes_of_the_chosen_items_matter(cache):
     dataset = LatentDataset(cache, scale=False)
     assert dataset.shapes[0] == dataset.shapes[1] == (8, 8, 8)
     chosen = Subset(ConcatDataset([dataset, dataset]), [5])
-    check_latents(model(8), chosen)
+    check_sizes(model(8), chosen)
     with pytest.raises(ValueError, match=r"b\.nii\.gz has the size \[8, 8, 8\].* multiples of 16"):
-        check_latents(model(16), chosen)
+        check_sizes(model(16), chosen)
 
 
 def test_only_the_label_maps_of_the_chosen_items_matter(cache):

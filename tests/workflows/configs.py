@@ -1,4 +1,4 @@
-"""Running bundle configs in this process. `train+tiny` names a config and an overlay, and `v1/train` a released one."""
+"""Running bundle configs in this process. `train+tiny` is a config with an overlay, and `0.3/train` a released one."""
 
 from copy import deepcopy
 from pathlib import Path
@@ -8,13 +8,13 @@ from monai.bundle import ConfigWorkflow
 from monai_ext.workflows.config.bundle import BUNDLE
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-RELEASED = FIXTURES / "configs_v1"
+TINY = Path(__file__).with_name("tiny.yaml")
 
 
 def files(names):
     def file(name):
         if name == "tiny":
-            return RELEASED / "overlay.yaml"
+            return TINY
         version, _, name = name.rpartition("/")
         return (FIXTURES / f"configs_{version}" if version else BUNDLE / "configs") / f"{name}.yaml"
 

@@ -47,7 +47,7 @@ def test_the_configs_do_what_the_functions_do(tmp_path):
     [
         ({"num_split": 2}, "no key `num_split`. Did you mean `num_splits`"),
         ({"colour": "red"}, "no key `colour`. Its keys are: cache_dir, compile"),
-        ({"output_dir": "used by other configs"}, "`dataset_dir` or `datalist` is missing"),
+        ({}, "`dataset_dir` or `datalist` is missing"),
         ({"datalist": "list.json", "cache_dir": "cache"}, "`weights` is missing.*--weights VALUE"),
         ({"mine": "own key", "datalist": "@mine"}, "`weights` is missing"),
     ],
@@ -59,12 +59,13 @@ def test_a_mistyped_or_missing_key_is_named(keys, message):
         raise failure.value.__cause__
 
 
-def test_a_key_of_another_config_is_a_warning(caplog):
-    with pytest.raises(RuntimeError):
-        run("decode", spacing=2, max_steps=3)
-    assert [message for message in caplog.messages if "doesn't use" in message] == [
-        "This config doesn't use the key `spacing`."
-    ]
+@pytest.mark.parametrize("key", ["spacing", "max_steps", "ema_decay", "lesion_labels", "denoiser"])
+def test_a_key_of_another_config_is_accepted_in_an_overlay_and_refused_as_a_flag(key, tmp_path):
+    overlay = write_json(tmp_path / "mine.json", {key: 2})
+    for arguments, message in (({}, "`weights` is missing"), ({key: 2}, f"no key `{key}`")):
+        with pytest.raises(RuntimeError) as failure:
+            bundle.run(config_file=[str(CONFIGS / "decode.yaml"), str(overlay)], logging_file=False, **arguments)
+        assert message in str(failure.value.__cause__)
 
 
 def test_a_mistyped_block_is_a_warning(caplog):

@@ -12,7 +12,7 @@ from monai.networks.nets import PatchDiscriminator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from monai_ext.networks import AutoencoderKlMaisi
-from monai_ext.workflows import TrainingLoop
+from monai_ext.workflows import AutoencoderLosses, TrainingLoop
 
 AUTOENCODER = partial(
     AutoencoderKlMaisi,
@@ -75,10 +75,13 @@ def add_labels(datalist):
     return datalist.with_name("labelled.json")
 
 
+#: Settings of `train` that leave out what makes its result hard to predict.
+PLAIN = {"losses": AutoencoderLosses(), "augmentation": [], "mr_augmentation": []}
+
+
 def loop(max_steps=2, *handlers, **options):
-    return TrainingLoop(
-        **{"max_steps": max_steps, "learning_rate": 1e-2, "handlers": handlers, "checkpoint_every": 100, **options}
-    )
+    defaults = {"learning_rate": 1e-2, "checkpoint_every": 100, "warmup_steps": 0, "num_workers": 0}
+    return TrainingLoop(**{"max_steps": max_steps, "handlers": handlers, **defaults, **options})
 
 
 class AfterStep:

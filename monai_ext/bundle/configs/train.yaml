@@ -1,7 +1,7 @@
 # Train the autoencoder by NVIDIA's recipe, into output_dir/autoencoder. The same command resumes a stopped run.
 #   monai-ext train autoencoder scans.json --output run
 #   python -m monai.bundle run --config_file configs/train.yaml --datalist scans.json --output_dir run
-_training: autoencoder  # tells small.yaml which of its parts applies
+_training: autoencoder  # the declared settings that check_keys holds the values against
 
 dataset_dir: null  # a folder of scans, or where a datalist's relative paths start
 datalist: null  # a list of scans, with their modalities and sections
@@ -17,8 +17,9 @@ quick_start: false  # initial weights for a training of a few hundred steps
 
 # The losses. One of weight 0 is not built, and needs no package: `_mode_: callable` puts off building it.
 kl_weight: 1.0e-7  # the weight of the divergence from a standard normal
-perceptual_weight: 0.3  # needs the packages lpips and torchvision unless it is 0
-adversarial_weight: 0.1  # the weight of the loss that the discriminator gives
+_is_small: "$getattr(@autoencoder, 'is_small', False)"  # A small preset learns too briefly to gain from the next two.
+perceptual_weight: "$0 if @_is_small else 0.3"  # needs the packages lpips and torchvision unless it is 0
+adversarial_weight: "$0 if @_is_small else 0.1"  # the weight of the loss that the discriminator gives
 adversarial_start: "@warmup_steps"  # until then, only the discriminator learns from the adversarial loss
 reconstruction_loss:
   _target_: torch.nn.L1Loss
@@ -93,6 +94,7 @@ learning_rate: 1.0e-4  # the rate after the warm-up
 warmup_steps: 1000  # the steps over which the rate rises linearly
 lr_decay: null  # the power with which the rate falls to 0: by default 0, or the one that a resumed run had
 lr_schedule: null  # a factor on the learning rate, such as "$lambda step: (1 - step / @max_steps) ** 2"
+ema_decay: null  # such as 0.999, to validate and save an average of the weights; a resumed run keeps its own
 batch_size: 1  # on each replica
 accumulation_steps: 1  # the batches whose gradients are averaged for one step
 checkpoint_every: null  # steps between validations and checkpoints: 1000, or a quarter of a shorter run
@@ -199,6 +201,7 @@ trainer:
   warmup_steps: "@warmup_steps"
   lr_schedule: "@lr_schedule"
   lr_decay: "@lr_decay"
+  ema_decay: "@ema_decay"
   accumulation_steps: "@accumulation_steps"
   checkpoint_every: "@checkpoint_every"
   seed: "@seed"
@@ -211,10 +214,3 @@ initialize:
 run:
 - _target_: monai_ext.workflows.run_job
   job: "$@trainer.run"
-
-# Only for the overlays of earlier releases, which edit these two blocks. See monai_ext.workflows.legacy.
-job: {_target_: "$@trainer.run", _mode_: callable, _desc_: legacy}
-loop: {_target_: monai_ext.workflows.TrainingLoop, max_steps: "@max_steps", learning_rate: "@learning_rate",
-  warmup_steps: "@warmup_steps", lr_schedule: "@lr_schedule", batch_size: "@batch_size", seed: "@seed",
-  accumulation_steps: "@accumulation_steps", checkpoint_every: "@checkpoint_every", num_workers: "@num_workers",
-  optimizer: "@optimizer"}

@@ -1,7 +1,7 @@
 # Train a ControlNet by NVIDIA's recipe, into output_dir/controlnet. The same command resumes a stopped run.
 #   python -m monai.bundle run --config_file configs/train_controlnet.yaml \
 #     --cache_dir cache --diffusion_weights run/diffusion --output_dir run
-_training: controlnet  # tells small.yaml which of its parts applies
+_training: controlnet  # the declared settings that check_keys holds the values against
 
 cache_dir: null  # Each scan in it needs a `label` in its datalist entry.
 diffusion_weights: null  # the model to steer: a name such as rflow-ct, a folder, or a file in NVIDIA's layout
@@ -57,6 +57,7 @@ latents:
   _target_: monai_ext.workflows.TrainingLatents
   cache_dir: "@cache_dir"
   weights: "@weights"
+  diffusion_weights: "@diffusion_weights"
   output_dir: "@output_dir"
   dataset_dir: "@dataset_dir"
   runtime: "@runtime"
@@ -137,10 +138,3 @@ initialize:
 run:
 - _target_: monai_ext.workflows.run_job
   job: "$@trainer.run"
-
-# Only for the overlays of earlier releases, which edit these two blocks. See monai_ext.workflows.legacy.
-job: {_target_: "$@trainer.run", _mode_: callable, _desc_: legacy}
-loop: {_target_: monai_ext.workflows.TrainingLoop, max_steps: "@max_steps", learning_rate: "@learning_rate",
-  warmup_steps: "@warmup_steps", lr_schedule: "@lr_schedule", batch_size: "@batch_size", seed: "@seed",
-  accumulation_steps: "@accumulation_steps", checkpoint_every: "@checkpoint_every", num_workers: "@num_workers",
-  optimizer: "@optimizer"}

@@ -1,6 +1,6 @@
 # Train a diffusion model by NVIDIA's recipe, into output_dir/diffusion. The same command resumes a stopped run.
 #   python -m monai.bundle run --config_file configs/train_diffusion.yaml --cache_dir cache --output_dir run
-_training: diffusion  # tells small.yaml which of its parts applies
+_training: diffusion  # the declared settings that check_keys holds the values against
 
 cache_dir: null
 output_dir: null
@@ -27,7 +27,7 @@ preprocessing:
   pad_to: "@pad_to"
   max_voxels: "@max_voxels"
 
-conditions: {}  # datalist fields to learn from, each as a number, category or embedding, such as age=number
+conditions: null  # datalist fields to learn from, each as a number, category or embedding, such as {age: number}
 given_contrasts: null  # how many of each scan's first contrasts are given; by default as in diffusion_weights, or 0
 body_region: null  # condition on each entry's top_region_index and bottom_region_index; null follows diffusion_weights
 # Further arguments of DiffusionModelUNetMaisi are obeyed, or refused if `diffusion_weights` contradict them.
@@ -94,6 +94,7 @@ latents:
   dataset_dir: "@dataset_dir"
   preprocessing: "@preprocessing"
   flips: "@flips"
+  diffusion_weights: "@diffusion_weights"
   output_dir: "@output_dir"
   runtime: "@runtime"
 diffusion_model:  # the denoiser with its scheduler and scale factor
@@ -164,10 +165,3 @@ initialize:
 run:
 - _target_: monai_ext.workflows.run_job
   job: "$@trainer.run"
-
-# Only for the overlays of earlier releases, which edit these two blocks. See monai_ext.workflows.legacy.
-job: {_target_: "$@trainer.run", _mode_: callable, _desc_: legacy}
-loop: {_target_: monai_ext.workflows.TrainingLoop, max_steps: "@max_steps", learning_rate: "@learning_rate",
-  warmup_steps: "@warmup_steps", lr_schedule: "@lr_schedule", batch_size: "@batch_size", seed: "@seed",
-  accumulation_steps: "@accumulation_steps", checkpoint_every: "@checkpoint_every", num_workers: "@num_workers",
-  optimizer: "@optimizer"}

@@ -9,6 +9,7 @@ import os
 import reprlib
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,14 @@ def read_model(path: Path) -> tuple[Any, dict[str, Any] | None]:
     if own is not None:
         _check_pair(path, config, own, edited_for, is_first_release)
     return content, config
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """The config that a saved model's weights carry, without reading those. It is empty for anything else."""
+    with suppress(OSError, safetensors.SafetensorError):
+        if is_safetensors(folder / WEIGHTS_FILE):
+            return _own_config(folder / WEIGHTS_FILE, None) or {}
+    return {}
 
 
 def check_version(found: object, known: int, source: object) -> None:

@@ -16,6 +16,7 @@ from monai_ext.networks.weights.folder import CLASS_KEY, NEWEST_FORMAT_VERSION, 
 from monai_ext.networks.weights.hub import AUTOENCODERS, locate, published_name
 from monai_ext.networks.weights.infer_config import has_published_shapes, infer_config
 from monai_ext.networks.weights.layouts import class_by_keys, older_upsampling_keys, with_plain_upsampling_keys
+from monai_ext.networks.weights.runs import find_model
 from monai_ext.networks.weights.state_dicts import (
     HIDDEN_ARGUMENTS,
     MAISI,
@@ -49,8 +50,8 @@ class PretrainedMixin(nn.Module):
         Build the network that some weights belong to, and load them. It comes in float32 and in evaluation mode.
 
         Args:
-            weights: a folder written by `save_pretrained`, or a weights file. For the MAISI class, also `"maisi-v1"`,
-                `"maisi-v2"` or `"maisi-mask"`, which are downloaded once.
+            weights: a run's folder, one written by `save_pretrained`, or a weights file. For the MAISI class, also
+                `"maisi-v1"`, `"maisi-v2"` or `"maisi-mask"`, which are downloaded once.
             kwargs: constructor arguments, such as `num_splits`. A bare weights file that is not of a published
                 architecture needs `norm_num_groups`, and for the MAISI class `use_convtranspose` too, because its
                 shapes can't tell them.
@@ -108,6 +109,7 @@ class SavedAutoencoder:
     @classmethod
     def read(cls, weights: str | os.PathLike) -> SavedAutoencoder:
         """Read a published model, a folder or a file."""
+        weights = find_model(weights, "autoencoder")
         content, config = read_model(locate(weights, AUTOENCODERS))
         state = unwrap(content, weights)
         class_name = MAISI if published_name(weights, AUTOENCODERS) else class_by_keys(state)

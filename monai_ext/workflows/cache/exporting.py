@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import os
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +19,8 @@ from monai_ext.data.errors import CacheError
 from monai_ext.data.io.datalist import label_map_path
 from monai_ext.data.scan import common_root
 from monai_ext.data.transforms.labels import LoadAlignedLabeld
+from monai_ext.settings.batch import ExportSettings
+from monai_ext.settings.functions import job
 from monai_ext.utils.fields import is_blank
 from monai_ext.utils.files import write_atomically
 from monai_ext.utils.status import changing_files
@@ -44,9 +45,8 @@ class _Export:
     has_label: bool = False
 
 
-def export_cache(
-    cache_dir: str | os.PathLike, output_dir: str | os.PathLike, *, sample: bool = False, seed: int = 0
-) -> Report:
+@job(ExportSettings, "cache_dir", "output_dir")
+def export_cache(settings: ExportSettings) -> Report:
     """
     Write each entry's unscaled μ as ``NAME_emb.nii.gz`` with its sidecar, and list them in ``datalist_emb.json``.
 
@@ -54,17 +54,11 @@ def export_cache(
     ``datalist_controlnet.json`` lists those entries with their fields, for NVIDIA's ControlNet training, and
     ``datalist_controlnet_ddpm.json`` does so without their modality.
 
-    Args:
-        cache_dir: the cache.
-        output_dir: gets each file at its source's path relative to the inputs' common folder.
-        sample: write a draw of μ + σ·ε in place of μ, as NVIDIA's scripts do.
-        seed: decides that draw, together with each scan's name.
-
     Raises:
         FailedInputsError: some entries or label maps can't be used. All others are written.
     """
-    cache = LatentCache(cache_dir)
-    folder = Path(output_dir).expanduser()
+    cache = LatentCache(settings.cache_dir)
+    folder = Path(settings.output_dir).expanduser()
     entries, damaged = read_headers(cache)
     if not entries:
         raise CacheError(f"The cache {cache.folder} has no entry that can be read.")
@@ -74,7 +68,7 @@ def export_cache(
         entry.scan.name(root).removesuffix("_emb" if entry.frozen else "") + (entry.flip and f"_flip-{entry.flip}")
         for entry in entries.values()
     ]
-    seeds = [noise_seed(sample, seed, name) for name in names]
+    seeds = [noise_seed(settings.sample, settings.seed, name) for name in names]
     if any(map(label_map_path, scans)):
         output_paths(scans, names, folder, nvidia.LABEL_SUFFIX)
     paths = output_paths(scans, names, folder, nvidia.SUFFIX)

@@ -20,8 +20,10 @@ from monai_ext.data.io.discovery import Inputs, find_scans
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.networks.weights.loading import Autoencoder, autoencoder_from_pretrained
+from monai_ext.networks.weights.runs import find_model
 from monai_ext.networks.weights.state_dicts import weights_id
-from monai_ext.utils.arguments import flag
+from monai_ext.settings.batch import ImportSettings
+from monai_ext.settings.functions import job
 from monai_ext.workflows.batch.pipeline import Job, Reserve, run_jobs
 from monai_ext.workflows.batch.report import Report
 from monai_ext.workflows.encoding import open_for_writing
@@ -31,36 +33,25 @@ __all__ = ["import_cache"]
 logger = logging.getLogger(__name__)
 
 
-def import_cache(
-    inputs: Inputs,
-    weights: str | os.PathLike,
-    cache_dir: str | os.PathLike,
-    *,
-    modality: str | None = None,
-    replace: bool = False,
-    dataset_dir: str | os.PathLike | None = None,
-) -> Report:
+@job(ImportSettings, "inputs", "weights", "cache_dir")
+def import_cache(settings: ImportSettings) -> Report:
     """
     Add ``_emb.nii.gz`` files to a cache. Each holds one sample, so its entry has σ = 0 and is marked as frozen.
 
-    Args:
-        inputs: such files, folders of them, and datalists. A datalist's entry may name ``a_emb.nii.gz`` or its scan
-            ``a.nii.gz``. Its fields are kept, and override those of the file's sidecar, except for the modality.
-            Entries for training that have the ``fold`` 0 go into the section ``validation``, as in NVIDIA's scripts.
-        weights: the autoencoder that encoded them. NVIDIA's files don't say, so this is taken on trust.
-        cache_dir: the cache, which is made if need be.
-        modality: for every file for which neither a datalist's entry nor its sidecar names one.
-        replace: discard the cache's latents if they were made with other weights or settings, once a new one is ready.
-        dataset_dir: the folder that a datalist's relative paths start from; by default the datalist's own.
+    A datalist's entry may name ``a_emb.nii.gz`` or its scan ``a.nii.gz``. Its fields are kept, and override those of
+    the file's sidecar, except for the modality. Entries for training that have the ``fold`` 0 go into the section
+    ``validation``, as in NVIDIA's scripts. The files don't say which `weights` encoded them, so that is taken on trust.
 
     Raises:
         FailedInputsError: some files couldn't be imported. All others are in the cache.
     """
-    scans = _find_embeddings(inputs, modality, dataset_dir)
-    vae = autoencoder_from_pretrained(weights)
-    settings = _settings(scans[0], weights_id(vae), stored_settings(cache_dir))
+    scans = _find_embeddings(settings.inputs, settings.modality, settings.dataset_dir)
+    before = stored_settings(settings.cache_dir)
+    own_id = before.weights if before and not settings.replace else None
+    vae = autoencoder_from_pretrained(find_model(settings.weights, "autoencoder", own_id))
+    stored = _settings(scans[0], weights_id(vae), before)
     datalists = Datalists()
-    cache, _ = open_for_writing(cache_dir, settings, scans, flag("replace", replace), datalists)
+    cache, _ = open_for_writing(settings.cache_dir, stored, scans, settings.replace, datalists)
     read = partial(_read, cache, datalists, vae)
     return run_jobs("Importing", {str(scan.path): partial(read, scan) for scan in scans})
 

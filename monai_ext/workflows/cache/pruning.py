@@ -17,7 +17,8 @@ from monai_ext.data.cache.store import WritableCache
 from monai_ext.data.errors import CacheError, DamageError, ScanError
 from monai_ext.data.io.files import Content, real_place, split_suffix
 from monai_ext.data.scan import Scan
-from monai_ext.utils.arguments import flag
+from monai_ext.settings.batch import PruneSettings
+from monai_ext.settings.functions import job
 from monai_ext.utils.files import is_empty_or_missing
 from monai_ext.utils.status import changing_files
 
@@ -26,23 +27,17 @@ __all__ = ["prune_cache"]
 logger = logging.getLogger(__name__)
 
 
-def prune_cache(cache_dir: str | os.PathLike, *, dry_run: bool = False, force: bool = False) -> dict[Path, str]:
+@job(PruneSettings, "cache_dir")
+def prune_cache(settings: PruneSettings) -> dict[Path, str]:
     """
     Remove damaged and unfinished files, and the entries of scans that are gone, changed or in none of their datalists.
 
     A scan whose own folder is empty or missing may only be on a disk that isn't mounted, so its entries are kept.
 
-    Args:
-        cache_dir: the cache.
-        dry_run: only say what would be removed.
-        force: remove those entries too, and go ahead even if all sources are gone.
-
     Returns:
         The reason for each file that was, or would be, removed.
     """
-    dry_run = flag("dry_run", dry_run)
-    force = flag("force", force)
-    cache = WritableCache(cache_dir)
+    cache = WritableCache(settings.cache_dir)
     reasons = dict.fromkeys(cache.leftovers(), "it is unfinished")
     entries = {}
     for file in tqdm(cache.files(), "Reading", unit="entry"):
@@ -51,19 +46,19 @@ def prune_cache(cache_dir: str | os.PathLike, *, dry_run: bool = False, force: b
         except DamageError:
             reasons[file] = "it is damaged"
     sources = {entry.scan.path for entry in entries.values()}
-    if sources and not (force or dry_run or any(map(os.path.exists, sources))):
+    if sources and not (settings.force or settings.dry_run or any(map(os.path.exists, sources))):
         raise CacheError(
             f"All sources of {cache.folder} are gone, such as {min(sources)}, so pruning would empty the "
             "cache. If they moved, run `monai-ext encode` on their new place first. Otherwise use --force."
         )
-    if not force:
+    if not settings.force:
         entries = _without_unreachable(entries)
 
     datalists = Datalists()
     known = {listing for entry in entries.values() for listing in listings_of(entry.scan)}
     for file, entry in tqdm(entries.items(), "Checking sources", unit="entry"):
         try:
-            reason = _why_invalid(entry, datalists, known, force)
+            reason = _why_invalid(entry, datalists, known, settings.force)
             if reason:
                 reasons[file] = f"{entry.scan.path} {reason}"
         except (OSError, ScanError) as error:
@@ -72,10 +67,10 @@ def prune_cache(cache_dir: str | os.PathLike, *, dry_run: bool = False, force: b
 
     with changing_files():
         for file, reason in reasons.items():
-            logger.info("%s %s: %s.", "Would remove" if dry_run else "Removing", file.name, reason)
-            if not dry_run:
+            logger.info("%s %s: %s.", "Would remove" if settings.dry_run else "Removing", file.name, reason)
+            if not settings.dry_run:
                 file.unlink(missing_ok=True)
-    logger.info("%s %d files.", "Would remove" if dry_run else "Removed", len(reasons))
+    logger.info("%s %d files.", "Would remove" if settings.dry_run else "Removed", len(reasons))
     return reasons
 
 

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import shutil
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from traceback import walk_stack
 from types import TracebackType
 from typing import Any, NoReturn
 
+from monai import bundle
 from monai.bundle import ConfigParser
 
 from monai_ext.parallel.errors import noting_failure
+from monai_ext.settings.training import TRAININGS
 from monai_ext.utils.status import exit_status
 from monai_ext.workflows.batch.report import FailedInputsError
-from monai_ext.workflows.config.checks import Requirement, check_paths, check_required_keys, check_unknown_keys
-from monai_ext.workflows.legacy import upgrade
+from monai_ext.workflows.config import checks
+from monai_ext.workflows.config.checks import BUNDLE, Requirement
 
 __all__ = ["check_keys", "copy_bundle", "run_job"]
 
-BUNDLE = Path(__file__).parents[2] / "bundle"
+logger = logging.getLogger(__name__)
 
 
 def check_keys(required: Sequence[Requirement] = ()) -> None:
@@ -29,8 +33,8 @@ def check_keys(required: Sequence[Requirement] = ()) -> None:
     Refuse a mistyped or missing key of the config that is being run. List it under that config's ``initialize``.
 
     MONAI adds whatever the command line names, so ``--num_split 4`` would change nothing and say nothing. A key counts
-    as mistyped if it holds a plain value and nothing refers to it. A path with a ``#`` is refused too, because MONAI
-    changes it. This is also where the overlays of earlier releases take effect.
+    as mistyped if it holds a plain value and nothing refers to it. A key of another packaged config is accepted in an
+    overlay, which may serve several, and refused as a flag. A path with a ``#`` is refused, because MONAI changes it.
 
     From the command line, a component that later refuses its arguments ends the run with its message and status 2.
 
@@ -38,14 +42,16 @@ def check_keys(required: Sequence[Requirement] = ()) -> None:
         required: keys that must not be null. Of a list in their place, one is enough. ``{block: list}`` asks for one
             of the list only as long as that block refers to it, so that the block can be replaced.
     """
-    parser = _running_parser()
+    parser, flags = _running_config()
     if _is_command_line():
         sys.excepthook = partial(_report_refusal, sys.excepthook)
-    check_unknown_keys(parser.get())
-    upgrade(parser.get())
-    check_required_keys(parser.get(), required)
-    parser.parse()
-    check_paths(parser, sys.argv if _is_command_line() else [])
+    checks.check_paths(parser, sys.argv if _is_command_line() else [])
+    checks.check_unknown_keys(parser.get(), flags)
+    checks.check_required_keys(parser.get(), required)
+    training = TRAININGS.get(parser.get("_training"))
+    if training:
+        checks.check_training_values(parser.get(), training)
+        checks.take_rate_from_optimizer(parser, training)
 
 
 def run_job(job: Callable[[], Any]) -> Any:
@@ -70,6 +76,7 @@ def copy_bundle(folder: str | Path) -> Path:
         if not copy.exists():
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
+    logger.info("The bundle's configs are in %s.", folder / "configs")
     return folder
 
 
@@ -88,20 +95,19 @@ def config_mistake(error: BaseException) -> Exception | None:
     return None
 
 
-def _running_parser() -> ConfigParser:
+def _running_config() -> tuple[ConfigParser, set[str]]:
     """
-    The parser that is building the calling component.
+    The parser that is building the calling component, and the keys that `monai.bundle.run` was given as flags.
 
-    The stack is the only way to it. In a config, the reference ``"@"`` to the whole is circular, and the macro ``"%"``
-    copies the whole, whose components MONAI then builds a second time.
+    MONAI passes a component neither, so the stack is the only way to them. In a config, the reference ``"@"`` to the
+    whole is circular, and the macro ``"%"`` copies the whole, whose components MONAI then builds a second time.
     """
-    frame = inspect.currentframe()
-    while frame:
-        caller = frame.f_locals.get("self")
-        if isinstance(caller, ConfigParser):
-            return caller
-        frame = frame.f_back
-    raise RuntimeError("check_keys works only as a component of a bundle config.")
+    frames = [frame for frame, _ in walk_stack(inspect.currentframe())]
+    parsers = [frame.f_locals["self"] for frame in frames if isinstance(frame.f_locals.get("self"), ConfigParser)]
+    if not parsers:
+        raise RuntimeError("check_keys works only as a component of a bundle config.")
+    run = inspect.unwrap(bundle.run).__code__
+    return parsers[0], {key for frame in frames if frame.f_code is run for key in frame.f_locals["override"]}
 
 
 def _is_command_line() -> bool:

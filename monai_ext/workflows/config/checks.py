@@ -6,61 +6,72 @@ import difflib
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from monai.bundle import ConfigParser
 from monai.utils import ensure_tuple
 
+from monai_ext.settings.training import Training
 from monai_ext.workflows.config.references import needs, references
-from monai_ext.workflows.legacy import RELEASED_KEYS, SMALL_KEYS
-
-__all__: list[str] = []
 
 logger = logging.getLogger(__name__)
 
 Requirement = str | Sequence[str] | Mapping[str, Sequence[str]]
 
-_BLOCKS_OF_OTHER_CONFIGS = ("autoencoder", "denoiser", "loss", "losses")
+BUNDLE = Path(__file__).parents[2] / "bundle"
+CONFIGS = BUNDLE / "configs"
+#: The name under which a config's expressions find the values that a command or a Python function was given.
+GIVEN = "_given"
+
+# A training reads neither of these blocks, so they pass only in the form that sets nothing.
+_UNREAD_BLOCKS = {"job": "$@trainer.run", "loop": "monai_ext.workflows.TrainingLoop"}
 _PATH_KEY = re.compile(r"(^|_|::)(dir|weights|datalist|masks?|given|init|inpaint|model|path|file|folder|root)$")
 
 
-def check_unknown_keys(config: Mapping[str, Any]) -> None:
-    """Refuse a setting that nothing refers to, unless an overlay may have it for another config."""
+def check_unknown_keys(config: Mapping[str, Any], flags: Collection[str]) -> None:
+    """Refuse a setting that nothing refers to. Unless it is one of the `flags`, another config may have it."""
     used = {*(reference.partition("::")[0] for reference in references(config)), "bundle_root"}
     known = sorted(key for key in config if key in used and not key.startswith("_"))
     for key, value in config.items():
-        if key.startswith("_") or key in used or key in SMALL_KEYS:
+        if key.startswith("_") or key in used:
             continue
-        if not _is_plain(value):
-            _check_unused_block(key, config, known)
-        elif key in RELEASED_KEYS:
-            if value is not None:
-                logger.warning("This config doesn't use the key `%s`.", key)
-        else:
+        if key in _UNREAD_BLOCKS and "trainer" in config:
+            if not _sets_nothing(key, value):
+                raise ValueError(f"This config has no key `{key}`. Put the settings under it at the top level.")
+        elif key in _packaged_keys() and key not in flags:
+            continue
+        elif key in _packaged_keys() or _is_plain(value):
             plain = [name for name in known if _is_plain(config[name]) or isinstance(config[name], str)]
             close = difflib.get_close_matches(key, plain, n=1)
             hint = f"Did you mean `{close[0]}`?" if close else f"Its keys are: {', '.join(plain)}."
             raise ValueError(f"This config has no key `{key}`. {hint}")
+        else:
+            _check_unused_block(key, value, known)
 
 
-def _check_unused_block(key: str, config: Mapping[str, Any], known: Sequence[str]) -> None:
-    for name, value in _nested_keys(config[key]):
-        if name in known and value != config[name]:
-            raise ValueError(f"Nothing reads the settings under `{key}`, such as `{name}`. Put them at the top level.")
+@cache
+def _packaged_keys() -> set[str]:
+    return {key for file in CONFIGS.glob("*.yaml") for key in ConfigParser.load_config_file(file)}
+
+
+def _sets_nothing(key: str, block: Any) -> bool:
+    if not isinstance(block, dict) or block.get("_target_") != _UNREAD_BLOCKS[key]:
+        return False
+    return all(value == f"@{name}" for name, value in block.items() if not name.startswith("_"))
+
+
+def _check_unused_block(key: str, block: Any, known: Sequence[str]) -> None:
+    """A component or an expression may be there for `--run_id` or `--net_id` to name."""
+    if isinstance(block, dict) and block and "_target_" not in block:
+        raise ValueError(
+            f"Nothing reads the settings under `{key}`, such as `{next(iter(block))}`. Put them at the top level."
+        )
     close = difflib.get_close_matches(key, known, n=1, cutoff=0.85)
-    if close and key not in _BLOCKS_OF_OTHER_CONFIGS:
+    if close:
         logger.warning("Nothing refers to the key `%s`. Did you mean `%s`?", key, close[0])
-    elif any(_nested_keys(config[key])):
-        logger.warning("Nothing refers to the key `%s`, so the settings under it have no effect.", key)
-
-
-def _nested_keys(value: Any) -> Iterator[tuple[str, Any]]:
-    """The keys and values of a dict and of those in it. A component's arguments are no keys."""
-    if isinstance(value, dict) and "_target_" not in value:
-        for name, inner in value.items():
-            yield name, inner
-            yield from _nested_keys(inner)
 
 
 def check_required_keys(config: Mapping[str, Any], required: Sequence[Requirement]) -> None:
@@ -75,6 +86,28 @@ def check_required_keys(config: Mapping[str, Any], required: Sequence[Requiremen
             raise ValueError(f"The key `{'` or `'.join(names)}` is missing. Set it in the config, or add {flags}.")
 
 
+def check_training_values(config: Mapping[str, Any], training: type[Training]) -> None:
+    """Refuse a plain value that its setting can't have. The result of an expression is checked where it is used."""
+    for name, setting in training.keys().items():
+        value = config.get(name)
+        if value is not None and _is_plain(value) and not re.search("[@%]", str(value)) and not name.endswith("_dir"):
+            setting.checked(value)
+
+
+def take_rate_from_optimizer(parser: ConfigParser, training: type[Training]) -> None:
+    """Let an `lr` in the block `optimizer` take the place of a `learning_rate` that is at its default."""
+    rate = getattr(parser.ref_resolver.get_resolved_content("optimizer", default=None), "keywords", {}).get("lr")
+    if rate is None:
+        return
+    defaults = [training.declared()["learning_rate"].default]
+    if parser.get("quick_start"):
+        defaults.append(ConfigParser.load_config_file(CONFIGS / "small.yaml")["learning_rate"])
+    if parser["learning_rate"] in defaults or "_small" in references(parser["learning_rate"]):
+        logger.info("The optimizer's lr takes the place of the default learning_rate.")
+        parser["learning_rate"] = rate
+        parser.parse()
+
+
 def check_paths(parser: ConfigParser, command_line: Sequence[str]) -> None:
     """Refuse a path that MONAI has changed. It turns `#` into `::`, and its command line takes `#` for a comment."""
     typed = dict(_options(command_line))
@@ -83,6 +116,8 @@ def check_paths(parser: ConfigParser, command_line: Sequence[str]) -> None:
             continue
         is_top_level = "::" not in key
         value = item.get_config()
+        if str(value).startswith(f"${GIVEN}"):
+            continue
         if is_top_level and isinstance(value, str):
             value = parser.ref_resolver.get_resolved_content(key)
         elif not _is_plain(value) or "@" in str(value):
@@ -121,7 +156,7 @@ def _options(command_line: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def _is_plain(value: Any) -> bool:
-    """Expressions and components may be there for `--run_id` or `--net_id` to name."""
+    """Whether a value holds no expression and no block."""
     if isinstance(value, list):
         return all(map(_is_plain, value))
     return not isinstance(value, dict) and not str(value).startswith("$")

@@ -117,7 +117,7 @@ def _describe_inputs(sampler: Sampler, request: SampleRequest) -> dict[str, Any]
         "mask_name": request.mask_name,
         "modality": ", ".join(conditioning.drawn),
         "conditions": conditioning.values,
-        "requested_spacing": request.axis_spacings,
+        "requested_spacing": request.spacing,
         "requested_regions": conditioning.regions,
         "file_digests": {name: Content.of(paths).sha256 for name, paths in files.items()},
     }
@@ -146,7 +146,7 @@ def _drawn_size(sampler: Sampler, request: SampleRequest) -> list[int] | None:
     with suppress(ScanError):
         header = open_volume(Path(str(request.mask)))
         affine = in_millimetres(header.affine, header.unit)
-        return geometry_for(affine, header.shape, "mm", request.axis_spacings, sampler.models.multiple).padded_size
+        return geometry_for(affine, header.shape, "mm", request.spacing, sampler.models.multiple).padded_size
     return None
 
 

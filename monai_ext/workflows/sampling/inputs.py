@@ -132,9 +132,7 @@ def _read_scans(scans: list[Scan], request: SampleRequest, models: Models) -> tu
     """The contrasts of all the scans, and the geometry of the last."""
     # Padded as `encode` pads by default, because the padding changes a latent.
     pad_to = math.lcm(MULTIPLE, models.multiple)
-    preprocessing = Preprocessing(
-        request.axis_spacings, intensity_range=models.diffusion.intensity_range, pad_to=pad_to
-    )
+    preprocessing = Preprocessing(request.spacing, intensity_range=models.diffusion.intensity_range, pad_to=pad_to)
     for scan in scans:
         check_voxel_count(preprocessing.padded_size(scan), f"{scan.path} would be drawn with")
     images, geometries = zip(*map(preprocessing, scans), strict=True)
@@ -201,9 +199,9 @@ def _with_body(mask: LabelMap, request: SampleRequest, scans: list[Scan]) -> tup
 
 def _new_geometry(request: SampleRequest, models: Models, mask: LabelMap | None) -> Geometry:
     """The geometry of the mask, or else of the size and the spacing that were asked for."""
-    size = request.axis_sizes
+    size = request.size
     if mask:
-        geometry = geometry_for(mask.affine, mask.labels.shape, mask.unit, request.axis_spacings, models.multiple)
+        geometry = geometry_for(mask.affine, mask.labels.shape, mask.unit, request.spacing, models.multiple)
         if size not in (None, geometry.extent, geometry.padded_size):
             raise ValueError(f"size is {size}, but the scan gets the grid of its mask. Leave the size unset.")
         check_voxel_count(geometry.extent, f"{mask.source} would be drawn with")
@@ -215,7 +213,7 @@ def _new_geometry(request: SampleRequest, models: Models, mask: LabelMap | None)
     if any(length % multiple for length in size):
         nearest = [max(1, round(length / multiple)) * multiple for length in size]
         raise ValueError(f"size is {size}, but these networks need multiples of {multiple}, such as {nearest}.")
-    spacing = request.axis_spacings or per_axis("spacing", models.defaults["spacing"], float)
+    spacing = request.spacing or per_axis("spacing", models.defaults["spacing"], float)
     return geometry_for(np.diag([*spacing, 1.0]), size, "mm", None, multiple)
 
 

@@ -12,6 +12,7 @@ from monai_ext.data.io.datalist import locate
 from monai_ext.data.io.label_lists import ListedLabelMap, find_label_maps
 from monai_ext.data.modality import is_ct
 from monai_ext.diffusion.conditions import is_missing
+from monai_ext.utils.fields import field_named
 from monai_ext.workflows.sampling.conditioning import Conditioning
 from monai_ext.workflows.sampling.inputs import NO_CT, check_given
 from monai_ext.workflows.sampling.models import Models
@@ -51,7 +52,7 @@ def requests_for(masks: list[ListedLabelMap], request: SampleRequest, models: Mo
 def _has_own(mask: ListedLabelMap, name: str) -> bool:
     if name in ("modality", "given"):
         return bool(getattr(mask, name))
-    return not is_missing(datalist_fields(mask).get(name))
+    return not is_missing(field_named(datalist_fields(mask), name))
 
 
 def _check_one_is_usable(requests: list[SampleRequest], models: Models) -> None:
@@ -83,7 +84,8 @@ def _request_for(
     if not given and not request.given_paths and len(mask.images) == len(modalities):
         given = mask.images[: model.given_contrasts]  # The entry lists all its contrasts, as for training.
     fields = {name: value for name, value in datalist_fields(mask).items() if not is_missing(value)}
-    values = {name: _located(fields[name], mask) for name in model.declared_conditions if name in fields}
+    own = {name: field_named(fields, name) for name in model.declared_conditions}
+    values = {name: _located(value, mask) for name, value in own.items() if value is not None}
     image_modalities = modalities if len(mask.images) == len(modalities) else conditioning.drawn
     regions = {name: fields[name] for name in REGIONS if name in fields and name in model.vectors}
     return replace(

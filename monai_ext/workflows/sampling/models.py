@@ -10,10 +10,10 @@ from typing import Any
 
 from monai_ext.diffusion.controlnet import ControlNetModel
 from monai_ext.diffusion.model import DiffusionModel
-from monai_ext.networks.weights.folder import WEIGHTS_FILE
+from monai_ext.networks.weights.folder import read_config
 from monai_ext.networks.weights.hub import AUTOENCODERS, CONTROLNETS, DENOISERS, published_name
-from monai_ext.networks.weights.kept import find_model
 from monai_ext.networks.weights.loading import Autoencoder
+from monai_ext.networks.weights.runs import find_copy, find_model, run_folder
 from monai_ext.networks.weights.state_dicts import digest, weights_id
 from monai_ext.runtime.runtime import Runtime
 from monai_ext.workflows.batch.preflight import load_autoencoder
@@ -75,21 +75,21 @@ class Models:
 
 def load_models(request: SampleRequest, runtime: Runtime) -> Models:
     """Load the networks. One that is missing, or is the wrong partner by its name, is refused before any download."""
-    run = _run_folder(request.diffusion_weights)
+    run = run_folder(request.diffusion_weights)
     weights = request.weights if run else _named_autoencoder(request)
     controlnet_weights = _controlnet_weights(request, run) if request.has_masks else None
-    diffusion_weights = run / "diffusion" if run else request.diffusion_weights
+    partner = read_config(Path(controlnet_weights).expanduser()).get("denoiser_id") if controlnet_weights else None
+    diffusion_weights = find_model(request.diffusion_weights, "diffusion", partner)
 
     diffusion = DiffusionModel.from_pretrained(
         diffusion_weights, denoiser=request.denoiser, scheduler=request.scheduler, device=runtime.device
     ).eval()
-    if run and not weights:
-        weights = find_model(run, "autoencoder", diffusion.autoencoder_id)
-    if not weights:
+    if run and not weights and not find_copy(run, "autoencoder", diffusion.autoencoder_id):
         raise ValueError(
             f"{run} doesn't hold the autoencoder that its diffusion model was trained with. Give it as --weights, such "
             "as --weights maisi-v1."
         )
+    weights = find_model(weights or run, "autoencoder", diffusion.autoencoder_id)
     vae = load_autoencoder(runtime, weights)
     sources = {
         "diffusion_weights": diffusion.published or _absolute(diffusion_weights),
@@ -102,27 +102,12 @@ def load_models(request: SampleRequest, runtime: Runtime) -> Models:
         controlnet = ControlNetModel.from_pretrained(controlnet_weights, diffusion).eval()
         controlnet.check_partner(diffusion, vae.downsampling)
         if controlnet.denoiser_id != ids["denoiser_id"]:
-            partner = find_model(Path(diffusion_weights).parent, "diffusion", controlnet.denoiser_id)
-            if partner:
-                logger.warning("The ControlNet's own denoiser is kept in %s. Name it as --model.", partner)
+            kept = find_copy(Path(diffusion_weights).parent, "diffusion", controlnet.denoiser_id)
+            if kept:
+                logger.warning("The ControlNet's own denoiser is kept in %s. Name it as --model.", kept)
         sources["controlnet_weights"] = controlnet.published or _absolute(controlnet_weights)
         ids["controlnet_id"] = digest(controlnet.network.state_dict())
     return Models(vae, diffusion, controlnet, sources, ids)
-
-
-def _run_folder(model: str | os.PathLike) -> Path | None:
-    """The folder, if `model` names the output of a training rather than one model."""
-    folder = Path(model).expanduser()
-    if published_name(model, DENOISERS) or (folder / WEIGHTS_FILE).exists():
-        return None
-    if (folder / "diffusion").is_dir():
-        return folder
-    if (folder / "autoencoder").is_dir() or (folder / "controlnet").is_dir():
-        raise ValueError(
-            f"{folder} holds no diffusion model. Train one into it with `monai-ext train diffusion`, or name the "
-            "diffusion model as --model, and the others as --weights and --controlnet-weights."
-        )
-    return None
 
 
 def _named_autoencoder(request: SampleRequest) -> str | os.PathLike:
@@ -143,7 +128,7 @@ def _named_autoencoder(request: SampleRequest) -> str | os.PathLike:
 def _controlnet_weights(request: SampleRequest, run: Path | None) -> str | os.PathLike:
     """`controlnet_weights`, or the ControlNet of the training's folder or of the published model."""
     if run and (run / "controlnet").is_dir():
-        return request.controlnet_weights or run / "controlnet"
+        return find_model(request.controlnet_weights or run, "controlnet")
     weights = request.controlnet_weights or published_name(request.diffusion_weights, CONTROLNETS)
     if not weights:
         raise ValueError(
@@ -151,7 +136,7 @@ def _controlnet_weights(request: SampleRequest, run: Path | None) -> str | os.Pa
             f"{request.diffusion_weights} with `monai-ext train controlnet`, or give it as --controlnet-weights."
             f"{_suggest(request.diffusion_weights, 'controlnet')}"
         )
-    return weights
+    return find_model(weights, "controlnet")
 
 
 def _suggest(diffusion_weights: str | os.PathLike, name: str) -> str:

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from monai.data import MetaTensor
 
-from monai_ext.data.io.discovery import Inputs
 from monai_ext.data.io.files import main_path
 from monai_ext.data.scan import Scan
-from monai_ext.diffusion.anatomy import check_lesion_labels
-from monai_ext.utils.arguments import check_amount, flag, integer, per_axis
+from monai_ext.settings.sampling import GenerateSettings
 
 __all__: list[str] = []
 
@@ -29,10 +26,10 @@ _FINEST_SPACING = 1e-5
 _COARSEST_SPACING = 1000.0
 
 
-@dataclass(frozen=True)
-class SampleRequest:
+@dataclass(eq=False, kw_only=True)
+class SampleRequest(GenerateSettings):
     """
-    What the user asked for. `sample` documents the fields.
+    What the user asked for.
 
     A request with `masks` stands for one request for each of them, which has a `mask` and two more fields.
 
@@ -41,53 +38,22 @@ class SampleRequest:
         mask_scan: the real scan that the mask belongs to, if it is listed with one.
     """
 
-    weights: str | os.PathLike | None
-    diffusion_weights: str | os.PathLike
-    size: int | Sequence[int] | None
-    spacing: float | Sequence[float] | None
-    modality: str | None
-    top_region_index: Sequence[float] | None
-    bottom_region_index: Sequence[float] | None
-    count: int
-    seed: int
-    inference_steps: int | None
-    denoiser: Callable[[], torch.nn.Module] | None
-    scheduler: Any
-    guidance_scale: float | None
-    noise: torch.Tensor | None
-    mask: str | os.PathLike | MetaTensor | None
-    controlnet_weights: str | os.PathLike | None
-    keep_background: bool
-    masks: Inputs | None
-    dataset_dir: str | os.PathLike | None
-    fill_body: bool
-    lesion_labels: int | Sequence[int] | None
-    conditions: Mapping[str, Any] | None
-    given: Inputs | None
-    init: Inputs | None
-    strength: float | None
-    inpaint: str | os.PathLike | MetaTensor | None
     mask_name: str | None = None
     mask_scan: Scan | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._check_values()
         self._check_combinations()
+
+    @classmethod
+    def of(cls, settings: GenerateSettings) -> SampleRequest:
+        return cls(**{name: getattr(settings, name) for name in cls.declared()})
 
     @property
     def has_masks(self) -> bool:
         """Whether a ControlNet is needed."""
         return self.mask is not None or self.masks is not None
-
-    @property
-    def axis_sizes(self) -> list[int] | None:
-        """`size` for each of the three axes."""
-        return None if self.size is None else _per_axis("size", self.size, int)
-
-    @property
-    def axis_spacings(self) -> list[float] | None:
-        """`spacing` for each of the three axes."""
-        return None if self.spacing is None else _per_axis("spacing", self.spacing, float)
 
     @property
     def given_paths(self) -> list[Path]:
@@ -111,27 +77,16 @@ class SampleRequest:
         return files
 
     def _check_values(self) -> None:
-        if integer("count", self.count, minimum=1) > MAX_SCANS:
+        if self.count > MAX_SCANS:
             raise ValueError(f"count is {self.count:,}, but one run draws at most {MAX_SCANS:,} scans. Ask for fewer.")
-        integer("seed", self.seed, minimum=0)
-        flag("keep_background", self.keep_background)
-        flag("fill_body", self.fill_body)
-        if self.axis_sizes:
-            check_voxel_count(self.axis_sizes, "size asks for")
-        if not all(_FINEST_SPACING <= step <= _COARSEST_SPACING for step in self.axis_spacings or ()):
+        if self.size:
+            check_voxel_count(self.size, "size asks for")
+        if not all(_FINEST_SPACING <= step <= _COARSEST_SPACING for step in self.spacing or ()):
             raise ValueError(
                 f"spacing is {self.spacing}, but it must be from {_FINEST_SPACING:.5f} to {_COARSEST_SPACING:g} mm."
             )
-        if self.inference_steps is not None:
-            integer("inference_steps", self.inference_steps, minimum=1)
-        if self.guidance_scale is not None:
-            check_amount("guidance_scale", self.guidance_scale)
-        if self.lesion_labels is not None:
-            check_lesion_labels(self.lesion_labels)
         if self.strength is not None and not (isinstance(self.strength, int | float) and 0 < self.strength <= 1):
             raise ValueError(f"strength is {self.strength!r}, but it must be a number above 0 and at most 1.")
-        if not isinstance(self.conditions, Mapping | None):
-            raise ValueError(f"conditions is {self.conditions!r}, but it must map names to values: {{'age': 70}}.")
         noise = self.noise
         if noise is not None and not (isinstance(noise, torch.Tensor) and noise.ndim == 5 and noise.isfinite().all()):
             raise ValueError("noise must be a tensor of finite numbers with the latent's shape, [1, C, X, Y, Z].")
@@ -162,11 +117,6 @@ def check_voxel_count(size: Sequence[int], subject: str) -> None:
             f"{subject} {'×'.join(map(str, size))} voxels, but a scan may have at most as many as 1024×1024×2048. Ask "
             "for a smaller size, or for a coarser spacing."
         )
-
-
-def _per_axis(name: str, value: Any, kind: type[int] | type[float]) -> list:
-    """As `per_axis`, but a list of one number also stands for all three axes."""
-    return per_axis(name, value[0] if isinstance(value, list | tuple) and len(value) == 1 else value, kind)
 
 
 def _scan_paths(name: str, value: Any) -> list[Path]:

@@ -14,7 +14,6 @@ import torch
 
 from monai_ext import __version__
 from monai_ext.data.modality import is_ct
-from monai_ext.diffusion.anatomy import check_lesion_labels
 from monai_ext.networks.weights.hub import DENOISERS
 from monai_ext.networks.weights.state_dicts import digest
 from monai_ext.runtime.runtime import Runtime, is_finite
@@ -57,12 +56,12 @@ class Sampler:
             **self.models.ids,
             "scale_factor": model.scale_factor.item(),
             "scheduler": model.definitions["scheduler"],
-            "seed": int(request.seed),
+            "seed": request.seed,
             "inference_steps": scheduler.num_inference_steps,
             "guidance_scale": self._guidance_scale(lesion_labels),
             "lesion_labels": lesion_labels,
-            "keep_background": bool(request.keep_background),
-            "fill_body": bool(request.fill_body),
+            "keep_background": request.keep_background,
+            "fill_body": request.fill_body,
             "strength": self._strength(),
             "precision": runtime.precision,
             "window": list(runtime.windows.decode) if runtime.windows else None,
@@ -191,7 +190,7 @@ class Sampler:
 
     def _lesion_labels(self) -> list[int] | None:
         if self.request.lesion_labels is not None:
-            return check_lesion_labels(self.request.lesion_labels)
+            return self.request.lesion_labels
         return list(self.models.controlnet.lesion_labels) if self.models.controlnet else None
 
     def _strength(self) -> float | None:

@@ -14,7 +14,8 @@ from monai.transforms import Compose
 
 from monai_ext.data import LatentCache, LatentDataset, OnTheFlyDataset, Preprocessing
 from monai_ext.data.io.discovery import Inputs
-from monai_ext.networks.weights.kept import find_model
+from monai_ext.networks.weights.folder import read_config
+from monai_ext.networks.weights.runs import find_copy, find_model, run_folder
 from monai_ext.networks.weights.state_dicts import weights_id
 from monai_ext.runtime.runtime import Runtime
 from monai_ext.training.checkpoints import checkpoint_path, read_checkpoint
@@ -34,7 +35,7 @@ class TrainingLatents:
         scans: the scans of the sections `training` and `validation`.
         autoencoder_id: the `weights_id` of the autoencoder that makes the latents.
         intensity_range: the intensities that became 0 and 1, unless the modality's rule chose them.
-        decode: turns a latent into an image. It is None if neither `weights` nor `output_dir` has the autoencoder.
+        decode: turns a latent into an image. It is None unless `weights` or a run's folder has the autoencoder.
         source: the cache or the autoencoder, for messages.
         is_resumed: whether `output_dir` has the checkpoint of a diffusion model.
 
@@ -55,8 +56,12 @@ class TrainingLatents:
         flips: Sequence[str] = (),
         output_dir: str | os.PathLike | None = None,
         runtime: Runtime | None = None,
+        diffusion_weights: str | os.PathLike | None = None,
     ) -> None:
         self.runtime = runtime or Runtime()
+        run = run_folder(diffusion_weights)
+        if run and not (cache_dir or weights):
+            weights = find_model(run, "autoencoder", read_config(find_model(run, "diffusion")).get("autoencoder_id"))
         self.source = cache_dir or weights
         self.dataset_dir = dataset_dir
         self.checkpoint = checkpoint_path(output_dir, DiffusionTask.name) if output_dir else None
@@ -71,7 +76,7 @@ class TrainingLatents:
             self._open = partial(LatentDataset, cache)
             self.autoencoder_id = cache.settings.weights
             described = cache.settings.preprocessing
-            vae = self._find_autoencoder(weights, output_dir)
+            vae = self._find_autoencoder(weights, [output_dir, run])
         elif inputs and weights:
             saved = read_checkpoint(self.checkpoint) if self.checkpoint else None
             if saved:
@@ -133,15 +138,15 @@ class TrainingLatents:
         """The first item for training."""
         return self._datasets["training"][0]
 
-    def _find_autoencoder(self, weights: Any, output_dir: Any) -> Any:
+    def _find_autoencoder(self, weights: Any, runs: Sequence[Any]) -> Any:
         """A cache's autoencoder is needed only for the pictures, so the training goes on without it."""
-        vae = self.runtime.load(weights) if weights else None
+        vae = self.runtime.load(find_model(weights, "autoencoder", self.autoencoder_id)) if weights else None
         if vae is not None and weights_id(vae) != self.autoencoder_id:
             logger.warning("%s didn't encode %s, so it can't decode the pictures.", weights, self.source)
             vae = None
-        if vae is None and output_dir:
-            folder = find_model(output_dir, "autoencoder", self.autoencoder_id)
-            vae = self.runtime.load(folder) if folder else None
+        if vae is None:
+            copies = (find_copy(run, "autoencoder", self.autoencoder_id) for run in runs if run)
+            vae = next((self.runtime.load(folder) for folder in copies if folder), None)
         if vae is None and self.runtime.layout.is_main:
             logger.info("The pictures show latents. For scans, set weights to the autoencoder that encoded them.")
         return vae

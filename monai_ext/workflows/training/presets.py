@@ -51,6 +51,7 @@ class Architecture(partial):
     """A network's class with its arguments. The user didn't choose those that are named in `defaults`."""
 
     defaults: frozenset[str]
+    is_small: bool
 
 
 def from_preset(preset: str, **arguments: Any) -> partial:
@@ -75,6 +76,7 @@ def from_preset(preset: str, **arguments: Any) -> partial:
     chosen = {name: value for name, value in arguments.items() if value is not None or name in nullable}
     architecture = Architecture(base.func, **{**base.keywords, **chosen})
     architecture.defaults = frozenset(base.keywords.keys() - chosen.keys())
+    architecture.is_small = preset.startswith("small")
     return architecture
 
 

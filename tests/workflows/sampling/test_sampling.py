@@ -19,6 +19,7 @@ from PIL import Image
 from monai_ext.diffusion.definitions import MAISI_DENOISER
 from monai_ext.diffusion.model import DiffusionModel
 from monai_ext.networks import AutoencoderKlMaisi
+from monai_ext.networks.weights.folder import write_model
 from monai_ext.training.batches import derive_seed
 from monai_ext.workflows import Runtime, generate, sample
 from tests.denoisers import DENOISER, diffusion_model, monai_latent, monai_scan
@@ -300,10 +301,29 @@ def test_wrong_models_are_refused(tmp_path):
         run(tmp_path / "unet.pt", tmp_path, denoiser=partial(tiny.DENOISER, num_channels=[8, 8]))
 
 
-def test_a_saved_model_can_name_only_networks(tmp_path):
+@pytest.mark.parametrize("part", ["denoiser", "scheduler"])
+@pytest.mark.parametrize("target", ["builtins.print", "planted.Network", "monai.losses.PerceptualLoss"])
+def test_a_saved_model_causes_no_import(part, target, tmp_path, monkeypatch):
+    (tmp_path / "planted.py").write_text("raise SystemExit('It was imported.')")
+    monkeypatch.syspath_prepend(tmp_path)
     folder = shutil.copytree(MODEL, tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps({**config, "denoiser": {"_target_": "builtins.print"}}))
+    (folder / "config.json").write_text(json.dumps({**config, part: {"_target_": target}}))
     safetensors.torch.save_file(tiny.saved_weights(MODEL), folder / "model.safetensors")  # without a config of its own
-    with pytest.raises(ValueError, match=r"builtins\.print is not a torch\.nn\.Module"):
+    with pytest.raises(ValueError, match=f"{target} is not one of MONAI's"):
         run(folder, tmp_path)
+
+
+class OwnDenoiser(tiny.DENOISER.func):
+    pass
+
+
+def test_a_class_of_the_users_comes_in_by_an_argument(tmp_path, monkeypatch):
+    config = DiffusionModel.from_pretrained(MODEL).config
+    network = DiffusionModel.from_pretrained(MODEL).denoiser
+    config["denoiser"]["_target_"] = f"{OwnDenoiser.__module__}.OwnDenoiser"
+    write_model(tmp_path, network, config)
+    monkeypatch.setattr("monai_ext.diffusion.definitions._DEFINED", {})
+    with pytest.raises(ValueError, match="give that class as `denoiser`"):
+        DiffusionModel.from_pretrained(tmp_path)
+    assert type(DiffusionModel.from_pretrained(tmp_path, denoiser=OwnDenoiser).denoiser) is OwnDenoiser

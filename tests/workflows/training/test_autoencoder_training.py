@@ -37,9 +37,8 @@ def datalist(tmp_path_factory):
 @pytest.fixture
 def run(datalist):
     augmentation = [RandFlip(0.5), RandShiftIntensity(0.1, prob=1.0)]
-    return partial(
-        train, datalist, autoencoder=tiny.AUTOENCODER, patch_size=16, validation_size=8, augmentation=augmentation
-    )
+    settings = {**tiny.PLAIN, "augmentation": augmentation}
+    return partial(train, datalist, autoencoder=tiny.AUTOENCODER, patch_size=16, validation_size=8, **settings)
 
 
 class Squared(torch.nn.MSELoss):
@@ -237,7 +236,7 @@ def test_a_quick_start_begins_with_little_noise_and_keeps_detail(run, tmp_path):
 
 
 def test_fine_tuning_starts_from_the_weights(run, tmp_path):
-    folder = run(tmp_path, loop(1, learning_rate=0), weights=FIXTURES / "autoencoder_v1")
+    folder = run(tmp_path, loop(1, learning_rate=0), weights=FIXTURES / "autoencoder_v1", autoencoder=None)
     torch.testing.assert_close(saved_weights(folder), saved_weights(FIXTURES / "autoencoder_v1"), rtol=0, atol=0)
 
 
@@ -294,6 +293,7 @@ def test_a_missing_scan_is_reported_before_the_first_step(datalist, tmp_path):
             loop(2, AfterStep(pytest.fail)),
             modality="ct",
             autoencoder=tiny.AUTOENCODER,
+            **tiny.PLAIN,
         )
 
 

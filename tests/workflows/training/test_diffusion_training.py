@@ -125,10 +125,11 @@ def test_a_killed_run_ends_with_the_same_weights_checkpointed_or_not(run, tmp_pa
 
 
 def test_fine_tuning_a_file_in_nvidias_layout_keeps_its_scale_factor(run, tmp_path):
-    network = tiny.DENOISER(resblock_updown=True, include_fc=True, num_class_embeds=None, **tiny.REGIONS)
+    denoiser = partial(tiny.DENOISER, num_class_embeds=None)
+    network = denoiser(resblock_updown=True, include_fc=True, **tiny.REGIONS)
     state = {f"module.{key}": value for key, value in network.state_dict().items()}
     torch.save({"epoch": 9, "unet_state_dict": state, "scale_factor": torch.tensor(0.25)}, tmp_path / "unet.pt")
-    folder = run(tmp_path, loop(1, learning_rate=0), diffusion_weights=tmp_path / "unet.pt")
+    folder = run(tmp_path, loop(1, learning_rate=0), diffusion_weights=tmp_path / "unet.pt", denoiser=denoiser)
     torch.testing.assert_close(saved_weights(folder), dict(network.state_dict()), rtol=0, atol=0)
     assert config_of(folder)["scale_factor"] == 0.25
     assert config_of(folder)["scheduler"]["_target_"].endswith("DDPMScheduler")
@@ -164,7 +165,7 @@ DEEP = {"num_channels": [4] * 5, "attention_levels": [False] * 5}
         ({"denoiser": torch.nn.Identity()}, "_mode_: callable"),
         ({"scheduler": "euler"}, "rflow or ddpm"),
         ({"scale_factor": 0}, "scale_factor must be"),
-        ({"cache_dir": None, "weights": WEIGHTS}, "needs a cache_dir"),
+        ({"cache_dir": None, "weights": WEIGHTS}, "`cache_dir` or"),
         ({"diffusion_weights": WEIGHTS}, "not a diffusion model"),
         (
             {"diffusion_weights": FIXTURES / "diffusion_v1", "denoiser": partial(tiny.DENOISER, **tiny.REGIONS)},

@@ -13,6 +13,7 @@ from ignite.engine import Events
 from monai.engines import Evaluator, Trainer
 from monai.engines.utils import IterationEvents
 
+from monai_ext.data import LatentDataset
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.workflows import encode
 from tests.manual import blocks
@@ -21,7 +22,7 @@ from tests.workflows.configs import FIXTURES, start
 from tests.workflows.tiny import curve, saved_weights
 
 WEIGHTS = FIXTURES / "autoencoder_v1"
-PLAIN = {"augmentation": [], "mr_augmentation": [], "loop::accumulation_steps": 1, "patch_size": 8, "max_steps": 4}
+PLAIN = {"augmentation": [], "mr_augmentation": [], "accumulation_steps": 1, "patch_size": 8, "max_steps": 4}
 
 
 @pytest.fixture(scope="module")
@@ -140,7 +141,7 @@ def test_a_rate_that_a_handler_sets_stays(build, tmp_path):
 def test_events_stats_and_checkpoints_by_epoch(build, tmp_path, caplog):
     saver = {"_target_": "CheckpointSaver", "save_dir": "$@output_dir + '/mine'", "save_interval": 1}
     handlers = [{"_target_": "StatsHandler", "name": None}, {**saver, "save_dict": {"model": "@network"}}]
-    trainer, events = build(handlers=handlers, **{"loop::handlers": ["@handlers::0"]})("trainer"), []
+    trainer, events = build(handlers=handlers)("trainer"), []
     for event in (*IterationEvents, Events.ITERATION_COMPLETED):
         trainer.add_event_handler(event, partial(lambda name: events.append(name), event.name.split("_")[0]))
     with caplog.at_level(logging.INFO, "monai_ext"):
@@ -265,7 +266,8 @@ def test_the_patch_is_split_along_its_longest_axis_unless_told(keys, axis, build
         ({"autoencoder::num_splits": 1, "num_splits": 2}, "num_splits=1, which conflicts with the key num_splits=2"),
         ({"autoencoder::num_channels": [4, 4, 4], "weights": WEIGHTS}, "may conflict with the autoencoder's"),
         ({"autoencoder::norm_num_groups": 2, "weights": WEIGHTS}, "has norm_num_groups=1, not 2"),
-        ({"job::patch_sise": 16}, "Nothing uses `job::patch_sise`"),
+        ({"job": {"patch_size": 16}}, "no key `job`"),
+        ({"loop": {"_target_": "monai_ext.workflows.TrainingLoop", "max_steps": 1}}, "no key `loop`"),
         ({"dataloader::batchsize": 2}, "unexpected keyword argument 'batchsize'"),
     ],
 )
@@ -300,8 +302,10 @@ def test_flash_attention_builds_on_a_cpu_and_changes_no_result(cache, tmp_path):
 def test_a_dataset_that_scales_its_latents_gives_the_same_losses_and_resumes(cache, tmp_path):
     own = {"_target_": "monai_ext.data.LatentDataset", "cache_dir": "@cache_dir", "section": "training"}
     for name, steps, keys in (("packaged", 2, {}), ("own", 1, {"dataset": own}), ("own", 2, {"dataset": own})):
-        start("train_diffusion+tiny", cache_dir=cache, output_dir=tmp_path / name, max_steps=steps, **keys).run()
+        workflow = start("train_diffusion+tiny", cache_dir=cache, output_dir=tmp_path / name, max_steps=steps, **keys)
+        workflow.run()
     assert curve(tmp_path / "own", "diffusion", "loss") == curve(tmp_path / "packaged", "diffusion", "loss")
+    assert workflow.parser.get_parsed_content("dataset").scale_factor == LatentDataset(cache).scale_factor != 1
 
 
 @pytest.mark.slow

@@ -56,12 +56,12 @@ def test_the_defaults_are_nvidias_recipe():
     assert get("autoencoder").keywords.items() <= IMAGE_CONFIG.items()
     losses = get("losses")
     assert (losses.kl_weight, losses.perceptual_weight, losses.adversarial_weight) == (1e-7, 0.3, 0.1)
-    assert (get("loop").learning_rate, get("patch_size")) == (1e-4, 64)
+    assert (get("learning_rate"), get("patch_size")) == (1e-4, 64)
     get = parse("train_diffusion")
     assert define("denoiser", get("denoiser")) == define("denoiser", MAISI_DENOISER)
-    assert get("loop").learning_rate == 1e-5
+    assert get("learning_rate") == 1e-5
     get = parse("train_controlnet")
-    assert (get("loop").optimizer, get("loop").learning_rate, get("weighted_loss")) == (torch.optim.AdamW, 1e-5, 100)
+    assert (get("optimizer"), get("learning_rate"), get("weighted_loss")) == (torch.optim.AdamW, 1e-5, 100)
     assert {parse(name)("precision") for name in ("train", "train_diffusion", "train_controlnet")} == {"auto"}
 
 

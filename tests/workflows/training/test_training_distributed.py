@@ -39,7 +39,9 @@ def work(datalist, folder, runtime, kill=False):
 
     losses = AutoencoderLosses(adversarial_weight=0.1, adversarial_start=1, discriminator=tiny.DISCRIMINATOR)
     options = {"weights": WEIGHTS, "runtime": runtime, "gradient_checkpointing": True}
-    fit = partial(train, datalist, folder, losses=losses, patch_size=16, validation_size=16, **options)
+    fit = partial(
+        train, datalist, folder, **tiny.PLAIN | {"losses": losses}, patch_size=16, validation_size=16, **options
+    )
     if kill:
         with pytest.raises(KeyboardInterrupt):
             fit(loop(tiny.kill_after(1)))
