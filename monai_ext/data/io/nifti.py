@@ -51,19 +51,26 @@ def open_nifti(path: Path) -> Volume:
     return Volume(shape, affine, slabs, check, unit, warnings, value_step=abs(slope or 0.0))
 
 
-def write_nifti(path: Path, array: np.ndarray, affine: np.ndarray, unit: str = "mm") -> None:
+def write_nifti(path: Path, array: np.ndarray, affine: np.ndarray, unit: str = "mm", description: str = "") -> None:
     """Write an array ``[X, Y, Z]`` or ``[X, Y, Z, C]`` as a ``.nii.gz`` file, whole or not at all."""
-    write_nifti_slabs(path, slabs_of(array), array.shape, array.dtype, affine, unit)
+    write_nifti_slabs(path, slabs_of(array), array.shape, array.dtype, affine, unit, description)
 
 
 def write_nifti_slabs(
-    path: Path, slabs: Iterable[np.ndarray], shape: tuple[int, ...], dtype: np.dtype, affine: np.ndarray, unit: str
+    path: Path,
+    slabs: Iterable[np.ndarray],
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    affine: np.ndarray,
+    unit: str,
+    description: str = "",
 ) -> None:
     """Write an array that is never held whole. Its slabs come in the order of `slabs_of`."""
     kind = nib.Nifti1Image if max(shape) < 2**15 else nib.Nifti2Image
     header = kind(np.broadcast_to(np.zeros((), dtype), shape), affine, dtype=dtype).header
     header.set_xyzt_units(unit)
     header.set_slope_inter(1, 0)
+    header["descrip"] = description
     # Some viewers read only the qform, but it can't express shear, and must not contradict the sform.
     if _agree(header.get_qform(), affine):
         header.set_qform(affine, code="aligned")

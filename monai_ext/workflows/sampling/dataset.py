@@ -19,7 +19,6 @@ from monai.utils import ensure_tuple
 
 from monai_ext import __version__
 from monai_ext.data.errors import ScanError
-from monai_ext.data.io.files import Content
 from monai_ext.data.io.reading import open_volume
 from monai_ext.data.io.volume import in_millimetres
 from monai_ext.data.scan import Scan
@@ -32,6 +31,7 @@ from monai_ext.workflows.sampling.conditioning import Conditioning
 from monai_ext.workflows.sampling.files import SCAN, find_samples, mask_path, write_sample
 from monai_ext.workflows.sampling.grids import geometry_for
 from monai_ext.workflows.sampling.inputs import SampleInputs
+from monai_ext.workflows.sampling.records import file_digests, without_embeddings
 from monai_ext.workflows.sampling.request import SampleRequest
 from monai_ext.workflows.sampling.sampler import Sampler, seed_of
 
@@ -110,16 +110,13 @@ def _pairs(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
 def _describe_inputs(sampler: Sampler, request: SampleRequest) -> dict[str, Any]:
     """What decides the scans of one mask, besides the sampler's settings. Files count by their content."""
     conditioning = Conditioning.of(request, sampler.models)
-    files = {name: [Path(path) for path in ensure_tuple(paths)] for name, paths in request.files.items() if paths}
-    if request.fill_body and request.mask_scan:
-        files["image"] = list(request.mask_scan.paths)
     return {
         "mask_name": request.mask_name,
         "modality": ", ".join(conditioning.drawn),
-        "conditions": conditioning.values,
+        "conditions": without_embeddings(conditioning.values),
         "requested_spacing": request.spacing,
         "requested_regions": conditioning.regions,
-        "file_digests": {name: Content.of(paths).sha256 for name, paths in files.items()},
+        "file_digests": file_digests(request),
     }
 
 
@@ -178,8 +175,8 @@ def _is_own_datalist(path: Path) -> bool:
 def _write_datalist(folder: Path) -> None:
     entries = [
         {
-            # Embeddings stay in the records, because they would make the list a thousand times as long.
-            **{name: value for name, value in record["conditions"].items() if not isinstance(value, list | None)},
+            # An embedding's digest is of no use as a condition.
+            **{name: value for name, value in record["conditions"].items() if not isinstance(value, dict | None)},
             "image": path.relative_to(folder).as_posix(),
             "label": mask_path(path).relative_to(folder).as_posix(),
             "modality": record["modality"],

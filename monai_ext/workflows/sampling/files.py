@@ -20,6 +20,7 @@ from monai_ext.utils.pictures import save_picture
 from monai_ext.workflows.batch.output_folder import write_again_if_cleared
 from monai_ext.workflows.sampling.inputs import SampleInputs
 from monai_ext.workflows.sampling.picture import sample_picture
+from monai_ext.workflows.sampling.records import ORIGINS, upgraded
 
 __all__: list[str] = []
 
@@ -43,7 +44,7 @@ def find_samples(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
         except (FileNotFoundError, ValueError):
             continue
         if isinstance(record, dict) and "monai_ext" in record:
-            yield scan, record
+            yield scan, upgraded(record)
 
 
 def mask_path(scan: Path) -> Path:
@@ -64,7 +65,8 @@ def _write(path: Path, scan: np.ndarray, inputs: SampleInputs, record: Mapping[s
         # In the source's own unit, because some viewers ignore units.
         affine = np.array(inputs.geometry.original_affine)
         unit = inputs.geometry.unit
-        write_nifti(new, scan[0] if len(scan) == 1 else np.moveaxis(scan, 0, -1), affine, unit)
+        description = f"monai-ext sample: {ORIGINS[record['origin']]}"
+        write_nifti(new, scan[0] if len(scan) == 1 else np.moveaxis(scan, 0, -1), affine, unit, description)
         if inputs.mask:
             write_nifti(mask_path(new), inputs.mask.labels, affine, unit)
         write_atomically(_beside(new, _RECORD), (json.dumps(record, indent=2) + "\n").encode())

@@ -19,6 +19,7 @@ from monai_ext.workflows.sampling.dataset import write_dataset
 from monai_ext.workflows.sampling.files import SCAN, write_sample
 from monai_ext.workflows.sampling.grids import output_affine
 from monai_ext.workflows.sampling.mask_lists import list_masks, requests_for
+from monai_ext.workflows.sampling.records import origin_of
 from monai_ext.workflows.sampling.request import SampleRequest
 from monai_ext.workflows.sampling.sampler import Sampler
 
@@ -40,6 +41,8 @@ def sample(settings: SampleSettings, *, runtime: Runtime | None = None) -> list[
         FailedInputsError: some of the `masks` couldn't be used. The scans of all others are written and listed.
     """
     sampler, requests = _prepare(SampleRequest.of(settings), runtime or Runtime())
+    if sampler.runtime.layout.is_main:
+        _say_whose(requests)
     if settings.masks is not None:
         return write_dataset(sampler, requests, settings.output_dir)
     return _write_scans(sampler, Path(settings.output_dir).expanduser())
@@ -66,6 +69,13 @@ def _prepare(request: SampleRequest, runtime: Runtime) -> tuple[Sampler, list[Sa
     masks = on_main(runtime.layout, partial(list_masks, request))
     sampler = Sampler(request, runtime)
     return sampler, on_main(runtime.layout, partial(requests_for, masks, request, sampler.models))
+
+
+def _say_whose(requests: list[SampleRequest]) -> None:
+    origins = set(map(origin_of, requests))
+    if origins != {"synthetic"}:
+        source = "begin from a real scan" if "real_scan" in origins else "follow a real label map"
+        logger.warning("These samples %s, so they are still a patient's data. Share them only as such.", source)
 
 
 def _write_scans(sampler: Sampler, folder: Path) -> list[Path]:

@@ -16,7 +16,7 @@ _SOFT_TISSUE = (-160, 240)  # in Hounsfield units
 
 
 def sample_picture(scan: np.ndarray, inputs: SampleInputs) -> Image.Image:
-    """The real contrasts and then the drawn ones `[C, X, Y, Z]`, under the outlines of the mask or the inpainting."""
+    """The drawn contrasts `[C, X, Y, Z]` under the outlines of the mask or the inpainting, and no real scan."""
     geometry = inputs.geometry
     conditioning = inputs.conditioning
     orientation = io_orientation(np.array(geometry.original_affine))
@@ -26,15 +26,11 @@ def sample_picture(scan: np.ndarray, inputs: SampleInputs) -> Image.Image:
 
     rows = {}
     x, y, z = geometry.extent
-    captions = [f"given {each}" for each in conditioning.given] + [f"real {each}" for each in conditioning.drawn]
-    for number, (image, caption) in enumerate(zip(inputs.images, captions, strict=False), 1):
-        rows[f"input {number}: {caption}"] = image_planes(image[None, :x, :y, :z], through)
-
     grid = f"{x}×{y}×{z} voxels of {'×'.join(f'{step:.3g}' for step in inputs.spacing)} mm"
     contrasts = zip(scan, conditioning.drawn, geometry.intensity_ranges, strict=True)
     for number, (voxels, modality, (low, high)) in enumerate(contrasts, 1):
         planes = image_planes(apply_orientation(voxels, orientation)[None], through)
-        name = f"synthetic {modality}" if number == 1 else f"contrast {number}: {modality}"
+        name = f"sample: {modality}" if number == 1 else f"contrast {number}: {modality}"
         rows[f"{name}, drawn with {grid}"] = _windowed(planes, low, high)
         if is_ct(modality):
             rows[f"{name}, soft-tissue window"] = _windowed(planes, *_SOFT_TISSUE)

@@ -65,17 +65,6 @@ class SampleRequest(GenerateSettings):
         """The files or DICOM folders of `init`."""
         return _scan_paths("init", self.init)
 
-    @property
-    def files(self) -> dict[str, Any]:
-        """The absolute path of each input, or a list of paths for several contrasts. A tensor has none."""
-        files: dict[str, Any] = {}
-        for name, labels in (("mask", self.mask), ("inpaint", self.inpaint)):
-            files[name] = str(Path(labels).expanduser().absolute()) if isinstance(labels, str | os.PathLike) else None
-        files["given"] = [str(path) for path in self.given_paths] or None
-        init = [str(path) for path in self.init_paths]
-        files["init"] = init[0] if len(init) == 1 else init or None
-        return files
-
     def _check_values(self) -> None:
         if self.count > MAX_SCANS:
             raise ValueError(f"count is {self.count:,}, but one run draws at most {MAX_SCANS:,} scans. Ask for fewer.")

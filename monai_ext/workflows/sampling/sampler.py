@@ -25,6 +25,13 @@ from monai_ext.workflows.sampling.conditioning import Conditioning
 from monai_ext.workflows.sampling.grids import to_drawing_grid
 from monai_ext.workflows.sampling.inputs import SampleInputs, read_inputs
 from monai_ext.workflows.sampling.models import load_models
+from monai_ext.workflows.sampling.records import (
+    FORMAT_VERSION,
+    file_digests,
+    input_names,
+    origin_of,
+    without_embeddings,
+)
 from monai_ext.workflows.sampling.request import SampleRequest
 
 __all__: list[str] = []
@@ -130,9 +137,10 @@ class Sampler:
     def describe(self, request: SampleRequest, inputs: SampleInputs, number: int) -> dict[str, Any]:
         """How one scan is made, in types that JSON can hold. Most keys are arguments of `sample`."""
         return {
-            "format_version": 1,
+            "format_version": FORMAT_VERSION,
             "monai_ext": __version__,
-            **self.models.sources,
+            "origin": origin_of(request),
+            **{key: os.path.basename(source) for key, source in self.models.sources.items()},
             **self.settings,
             "device": self.runtime.device.type,
             "number": number,
@@ -142,8 +150,9 @@ class Sampler:
             "modality": ", ".join(inputs.conditioning.drawn),
             "intensity_ranges": inputs.geometry.intensity_ranges,
             **inputs.regions,
-            "conditions": inputs.conditioning.values,
-            **request.files,
+            "conditions": without_embeddings(inputs.conditioning.values),
+            **input_names(request),
+            "file_digests": file_digests(request),
         }
 
     def _denoise(self, latents: torch.Tensor | None, inputs: SampleInputs, seed: int) -> torch.Tensor:

@@ -23,6 +23,7 @@ from monai_ext.diffusion.conditions import fit_conditions
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.networks.weights.state_dicts import weights_id
 from monai_ext.workflows import FailedInputsError, Runtime, generate, sample
+from monai_ext.workflows.sampling.files import find_samples
 from tests.denoisers import diffusion_model, randomised
 from tests.ranks import World
 from tests.workflows import tiny
@@ -84,13 +85,43 @@ def test_each_mask_gets_scans_of_its_own_that_monai_and_encode_can_list(draw, ru
         np.testing.assert_array_equal(voxels(entry["image"])[LABELS == 0], -1000)
     assert [(scan.modality, scan.fields["age"]) for scan in find_scans("synth/datalist.json")] == [("ct", 50)] * 4
     record = json.loads(Path("synth/s1/seg_001.json").read_text())
-    assert record["weights"] == str(run / "autoencoder_step400")
+    assert record["weights"] == "autoencoder_step400"
 
     # Neither the order nor the other masks matter.
     write("masks/a.nii")
     Path("list.txt").write_text("masks/s2/seg.nii.gz\nmasks/a.nii\n")
     scans = generate(None, run, masks="list.txt", inference_steps=1, conditions={"age": 50})
     np.testing.assert_array_equal(scans[1][0], voxels("synth/s2/seg_000.nii.gz"))
+
+
+def test_a_set_holds_no_outer_folder_and_no_embedding_and_yet_a_rerun_knows_them(draw, run, tmp_path, caplog):
+    draw("synth", conditions={"report": [0.123456, 0.75]})
+    assert caplog.text.count("still a patient's data") == 1
+    text = "".join(path.read_text() for path in Path("synth").rglob("*.json"))
+    for secret in (tmp_path.name, run.name, "masks", "0.12345"):
+        assert secret not in text
+    assert json.loads(Path("synth/s1/seg_000.json").read_text())["origin"] == "real_label_map"
+    assert b"follows a real label map" in nib.load("synth/s1/seg_000.nii.gz").header["descrip"].item()
+    assert len(draw("synth", conditions={"report": [0.123456, 0.75]}, count=2)) == 4
+    with pytest.raises(ValueError, match="was drawn with conditions"):
+        draw("synth", conditions={"report": [0.123457, 0.75]})
+
+
+def test_a_set_with_records_of_version_1_is_completed(draw):
+    shutil.copytree(WEIGHTS.with_name("samples_v1"), "synth")
+    write("old/seg.nii")
+    [new] = draw("new", masks="old")
+    # The fixture's networks had other random weights.
+    ids = {key: json.loads(Path("new/seg_000.json").read_text())[key] for key in ("denoiser_id", "controlnet_id")}
+    Path("synth/seg_000.json").write_text(json.dumps(json.loads(Path("synth/seg_000.json").read_text()) | ids))
+    before = stamps()
+    options = {"masks": "old", "count": 2, "runtime": Runtime(device="cpu", precision="float32")}
+    with pytest.raises(ValueError, match="was drawn with conditions"):
+        draw("synth", conditions={"age": 50, "report": [0.25, 0.5]}, **options)
+    draw("synth", conditions={"age": 50, "report": [0.25, 0.75]}, **options)
+    assert before.items() < stamps().items()
+    assert listed() == [new.name, "seg_001.nii.gz"]
+    assert [record["origin"] for _, record in find_samples(Path("synth"))] == ["real_label_map"] * 2
 
 
 def test_a_rerun_draws_only_what_is_missing(draw):

@@ -59,7 +59,7 @@ def test_the_scan_equals_monais_loop_and_lies_on_the_grid_of_the_mask(codes, gui
     for image in (nib.load(path), beside):
         assert image.shape == given.shape
         np.testing.assert_array_equal(image.affine, given.affine)
-    assert json.loads((tmp_path / "out" / "ct_seed0_000.json").read_text())["mask"] == str(mask)
+    assert json.loads((tmp_path / "out" / "ct_seed0_000.json").read_text())["mask"] == Path(mask).name
 
 
 @pytest.mark.slow

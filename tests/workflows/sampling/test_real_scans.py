@@ -1,5 +1,6 @@
 """`--given`, `--init` and `--inpaint`: results on a real scan's grid and in its units."""
 
+import hashlib
 import json
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from monai_ext.cli import main
 from monai_ext.diffusion import ControlNetModel
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.workflows import generate, reconstruct, sample
+from monai_ext.workflows.sampling.sampler import Sampler
 from tests.denoisers import DENOISER, diffusion_model, monai_latent, monai_scan, randomised
 from tests.workflows import tiny
 
@@ -69,7 +71,24 @@ def test_a_given_scan_joins_the_denoisers_input_and_the_result_has_the_units_of_
     expected = monai_scan(WEIGHTS, latent / 0.8, ct=False)[0, :20, :17, :9]
     np.testing.assert_allclose(in_ras(path, "ct.nii"), expected, atol=0.2)
     record = json.loads(Path("out/mri_t2_seed0_000.json").read_text())
-    assert (record["modality"], record["given"]) == ("mri_t2", [str(Path("ct.nii").absolute())])
+    assert (record["modality"], record["given"]) == ("mri_t2", ["ct.nii"])
+    assert record["file_digests"] == {"given": hashlib.sha256(Path("ct.nii").read_bytes()).hexdigest()}
+
+
+def test_a_sample_says_what_it_began_from_and_its_picture_shows_no_real_scan(models, caplog, monkeypatch):
+    def origin(path):
+        record = json.loads(path.with_name(path.name.replace(".nii.gz", ".json")).read_text())
+        return record["origin"], nib.load(path).header["descrip"].item().decode()
+
+    [plain] = sample(WEIGHTS, models / "plain", "plain", size=8, inference_steps=1)
+    assert origin(plain) == ("synthetic", "monai-ext sample: synthetic")
+    assert "a patient's data" not in caplog.text
+    monkeypatch.setattr(Sampler, "draw", lambda self, latents, inputs, seed: torch.full([1, 32, 32, 32], 0.5))
+    for name, voxels in {"first": CT, "second": CT[::-1].copy()}.items():
+        [path] = sample(WEIGHTS, models / "plain", name, init=write("ct.nii", voxels))
+        assert origin(path) == ("real_scan", "monai-ext sample: began from a real scan: a patient's data")
+    assert caplog.text.count("begin from a real scan, so they are still a patient's data") == 2
+    assert Path("first/ct_seed0_000.png").read_bytes() == Path("second/ct_seed0_000.png").read_bytes()
 
 
 def test_the_least_strength_gives_the_reconstruction_in_the_sources_units(models):

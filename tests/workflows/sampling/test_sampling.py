@@ -164,11 +164,11 @@ def test_a_different_earlier_sample_is_renamed_with_its_files(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_record_is_enough_to_draw_the_scan_again(tmp_path):
+def test_the_record_and_the_models_are_enough_to_draw_the_scan_again(tmp_path):
     path = run(MODEL, tmp_path, seed=7, count=2, modality="t1", guidance_scale=1.5)[1]
     record = json.loads((tmp_path / "mri_t1_seed7_001.json").read_text())
-    keys = ["weights", "diffusion_weights", "size", "spacing", "modality", "seed", "inference_steps", "guidance_scale"]
-    again = generate(**{key: record[key] for key in keys}, count=record["number"] + 1)[-1]
+    keys = ["size", "spacing", "modality", "seed", "inference_steps", "guidance_scale"]
+    again = generate(WEIGHTS, MODEL, **{key: record[key] for key in keys}, count=record["number"] + 1)[-1]
     np.testing.assert_array_equal(again[0], voxels(path))
 
 
