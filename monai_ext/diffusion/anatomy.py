@@ -60,7 +60,10 @@ def region_contrastive_loss(
     """
     stride = lesions.shape[-1] // prediction.shape[-1]
     inside = lesions[..., ::stride, ::stride, ::stride]
-    outside = max_pool3d(lesions.float(), 3, stride, padding=1) == 0  # It dilates only at the voxels that are kept.
+    # Thin lesions may all lie between those voxels.
+    inside = torch.where(inside.any(), inside, max_pool3d(lesions.float(), stride) > 0)
+    # It dilates only at the voxels that are kept.
+    outside = (max_pool3d(lesions.float(), 3, stride, padding=1) == 0) & ~inside
     contrast = _mean_over((prediction - healthy_prediction).abs(), inside)
     return _mean_over((healthy_prediction - target).abs(), outside) - contrast.clamp(max=_GREATEST_CONTRAST)
 

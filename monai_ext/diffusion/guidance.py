@@ -36,6 +36,7 @@ def drop_labels(conditions: Tensors, count: int, probability: float) -> dict[str
     if "class_labels" in result:
         labels = result["class_labels"]
         family = torch.where(labels < MODALITIES["mri"], labels.clamp(max=MODALITIES["ct"]), MODALITIES["mri"])
+        family = torch.where(labels < MODALITIES["pet"], family, labels)  # PET and CBCT are kinds of nothing else.
         result["class_labels"] = torch.where(is_dropped, UNKNOWN, torch.where(is_vaguer, family, labels))
     if FEATURES in result:
         result[FEATURES] = torch.where(is_dropped[:, None], 0, result[FEATURES])

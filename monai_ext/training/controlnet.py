@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from monai.engines import Evaluator
 from PIL import Image
-from torch.nn.functional import interpolate, l1_loss
+from torch.nn.functional import adaptive_max_pool3d, l1_loss
 from torch.optim import Optimizer
 
 from monai_ext.diffusion.anatomy import PUBLISHED_LESIONS, region_contrastive_loss, without_lesions
@@ -207,8 +207,8 @@ class ControlNetTask(TrainingTask):
         errors = self.loss(prediction, target)
         if not self.labels:
             return errors.mean()
-        shrunk = interpolate(mask, target.shape[2:], mode="nearest")
-        is_weighted = torch.isin(shrunk.long(), torch.tensor(self.labels, device=shrunk.device))
+        is_chosen = torch.isin(mask.int(), torch.tensor(self.labels, dtype=torch.int, device=mask.device))
+        is_weighted = adaptive_max_pool3d(is_chosen.float(), target.shape[2:]) > 0  # However thin a label is.
         return (errors * torch.where(is_weighted, self.weight, 1.0).to(errors.device)).mean()
 
 

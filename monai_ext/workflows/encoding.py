@@ -17,9 +17,10 @@ from monai_ext.data.cache.update import EntryUpdate
 from monai_ext.data.datasets.latents import check_contrasts
 from monai_ext.data.errors import CacheError
 from monai_ext.data.io.layout import parts_of_other_scans
+from monai_ext.data.io.stray_labels import only_label_maps
 from monai_ext.data.modality import parse_modalities
-from monai_ext.data.scan import Scan
-from monai_ext.data.transforms.intensity import check_intensity_rule
+from monai_ext.data.scan import Scan, check_patients
+from monai_ext.data.transforms.intensity import intensity_rules
 from monai_ext.data.transforms.preprocessing import Preprocessing, flip_view, parse_flips
 from monai_ext.networks.weights.runs import find_model, where_kept
 from monai_ext.networks.weights.state_dicts import weights_id
@@ -33,6 +34,8 @@ from monai_ext.workflows.batch.report import Report
 __all__ = ["encode", "open_for_writing"]
 
 logger = logging.getLogger(__name__)
+
+_PASSED_OVER = "passed over"
 
 
 @job(EncodeSettings, "inputs", "weights", "cache_dir")
@@ -49,9 +52,11 @@ def encode(
     runtime = runtime or Runtime()
     preprocessing = preprocessing or Preprocessing()
     views = parse_flips(settings.flips)
-    if settings.modality:
-        check_intensity_rule(parse_modalities(settings.modality), preprocessing.intensity_range, "Each scan")
-    scans = on_main(runtime.layout, partial(list_scans, settings.inputs, settings.modality, settings.dataset_dir))
+    if settings.modality and not preprocessing.intensity_range:
+        intensity_rules(parse_modalities(settings.modality))
+    # Label maps are passed over when their turn comes, so that the scans that are cached needn't be opened.
+    listing = partial(list_scans, settings.inputs, settings.modality, settings.dataset_dir, keep_label_maps=True)
+    scans = on_main(runtime.layout, listing)
     before = on_main(runtime.layout, partial(stored_settings, settings.cache_dir))
     weights = find_model(settings.weights, "autoencoder", before.weights if before and not settings.replace else None)
     vae = load_autoencoder(runtime, weights, preprocessing, scans)
@@ -79,7 +84,10 @@ def encode(
         str(scan.path): partial(read, scan, {*views, *flips_present})
         for scan, flips_present in zip(scans, present, strict=True)
     }
-    return run_jobs("Encoding", readers, partial(runtime.encode, vae), runtime)
+    report = run_jobs("Encoding", readers, partial(runtime.encode, vae), runtime)
+    if set(report.done.values()) == {_PASSED_OVER}:
+        raise only_label_maps(scans)
+    return report
 
 
 def open_for_writing(
@@ -89,7 +97,7 @@ def open_for_writing(
     cache = WritableCache.claim(cache_dir, settings, replace)
     for file in cache.leftovers():
         file.unlink(missing_ok=True)
-    unlisted = [entry.scan for entry in follow_moves(cache, scans)]
+    unlisted = follow_moves(cache, scans)
     views = cache.views()
     mistaken = {scan.path for scan in parts_of_other_scans(unlisted, scans)}
     if mistaken:
@@ -102,16 +110,27 @@ def open_for_writing(
     for path in mistaken:
         for file in views.get(cache.file_of(path), {}).values():
             file.unlink(missing_ok=True)
-    _warn_of_unlisted([scan for scan in unlisted if scan.path not in mistaken], scans, datalists)
+    others = [scan for scan in unlisted if scan.sections and scan.path not in mistaken]
+    check_patients([*scans, *_withdraw_dropped(cache, others, scans, datalists)])
     return cache, [list(views.get(cache.file_of(scan.path), ())) for scan in scans]
 
 
-def _warn_of_unlisted(unlisted: Sequence[Scan], scans: Sequence[Scan], datalists: Datalists) -> None:
-    """Entries that this run leaves alone would still be trained on, perhaps beside a newer version of their scan."""
-    given = {listing for scan in scans for listing in listings_of(scan)}
-    dropped = {scan.path for scan in unlisted if given.intersection(listings_of(scan)) and datalists.have_dropped(scan)}
-    gone = {scan.path for scan in unlisted if not os.path.exists(scan.path)} - dropped
-    for paths, which in ((dropped, "that the datalist no longer lists"), (gone, "whose files are gone")):
+def _withdraw_dropped(
+    cache: WritableCache, others: Sequence[Scan], scans: Sequence[Scan], datalists: Datalists
+) -> list[Scan]:
+    """Withdraw those of the cache's other scans that were taken off their datalists. Returns the rest."""
+    known = {listing for scan in (*scans, *others) for listing in listings_of(scan)}
+    dropped = {scan.path for scan in others if datalists.have_dropped(scan, known)}
+    views = cache.views()
+    for path in dropped:
+        for file in views.get(cache.file_of(path), {}).values():
+            cache.withdraw(file)
+    kept = [scan for scan in others if scan.path not in dropped]
+    gone = {scan.path for scan in kept if not os.path.exists(scan.path)}
+    for paths, which in (
+        (dropped, "that the datalist no longer lists, and no training takes"),
+        (gone, "whose files are gone"),
+    ):
         if paths:
             logger.warning(
                 "The cache still holds %d scans %s, such as %s. See `monai-ext cache prune` to remove them.",
@@ -119,9 +138,9 @@ def _warn_of_unlisted(unlisted: Sequence[Scan], scans: Sequence[Scan], datalists
                 which,
                 min(paths),
             )
-    others = len(unlisted) - len(dropped) - len(gone)
-    if others:
-        logger.info("The cache also holds %d scans that aren't among these inputs.", others)
+    if len(kept) > len(gone):
+        logger.info("The cache also holds %d scans that aren't among these inputs.", len(kept) - len(gone))
+    return kept
 
 
 def _read(
@@ -135,8 +154,10 @@ def _read(
 ) -> Job:
     update = EntryUpdate(cache, scan, flips)
     with update.discarding_on_failure():
+        if update.passes_over():
+            return Job([], lambda _: _PASSED_OVER)
         check_contrasts(scan, in_channels)
-        check_intensity_rule(scan.checked_modalities(), preprocessing.intensity_range, scan.path)
+        intensity_rules(scan.checked_modalities(), preprocessing.intensity_range, scan.path)
         update.compare(scan, datalists)
         if not update.missing:
             if update.updated:

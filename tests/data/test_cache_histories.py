@@ -86,7 +86,7 @@ class Project:
             inputs = self.scans if way == "folder" else write_json(self.folder / way, list(map(str, files)))
         if files:
             options = {"preprocessing": Preprocessing(pad_to=4), "runtime": Transparent(device="cpu")}
-            encode(inputs, "", self.folder / "cache", modality="ct", flips=["x"] * flip, **options)
+            encode(inputs, "unused", self.folder / "cache", modality="ct", flips=["x"] * flip, **options)
 
     def prune(self, force):
         with suppress(CacheError):  # Without force, it refuses to empty the cache.

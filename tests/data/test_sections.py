@@ -2,16 +2,18 @@
 
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from monai_ext.data import LatentCache, LatentDataset
+from monai_ext.data import LatentCache, LatentDataset, OnTheFlyDataset
 from monai_ext.data.cache.store import WritableCache
 from monai_ext.data.io.discovery import find_scans
 from monai_ext.data.io.label_lists import find_label_maps
 from monai_ext.data.io.stray_labels import is_label_map
+from monai_ext.workflows import export_cache, list_training_scans
 from tests.encoding import cached, encode
 from tests.scans import touch, voxels, write_json, write_scan, write_scans
 
@@ -198,3 +200,65 @@ def test_no_real_scan_is_taken_for_a_label_map_but_each_real_label_map_is(real_d
     scans = find_scans([real_data / "volumes", real_data / "hippocampus", real_data / "formats"])
     assert [scan.path.name for scan in scans if is_label_map(scan)] == ["int64.nii.gz"]
     assert all(map(is_label_map, find_scans(real_data / "hippocampus/labels")))
+
+
+def test_a_label_map_among_the_scans_is_never_learnt_from(tmp_path):
+    scan, label_map = write_scan(tmp_path / "in/a.nii"), write_scan(tmp_path / "in/a_seg.nii", voxels() % 3)
+    assert encode(scan.parent, tmp_path) == ["encoded", "passed over"]
+    assert [item["id"] for item in cached(tmp_path)] == ["a.nii"]
+    assert [each.path for each in list_training_scans(scan.parent, "ct")] == [scan]
+    on_the_fly = OnTheFlyDataset(scan.parent, lambda image: (image, image), modality="ct", scale=False)
+    assert [item["id"] for item in on_the_fly] == ["a.nii"]
+    with pytest.raises(ValueError, match=r"only label maps.*a_seg\.nii"):
+        encode(label_map, tmp_path)
+
+
+def ids(folder, section):
+    return [Path(item["source"]).stem for item in LatentDataset(folder / "cache", section=section)]
+
+
+@pytest.mark.parametrize("moves", [False, True])
+def test_a_scan_taken_off_its_datalist_is_not_trained_on_until_it_is_back(moves, tmp_path):
+    project = tmp_path / "project"
+    for seed, name in enumerate(["project/a.nii", "project/b.nii", "second/c.nii"]):
+        write_scan(tmp_path / name, seed=seed)
+    encode(write_json(project / "list.json", ["a.nii", "b.nii"]), tmp_path, flips=["x"])
+    encode(tmp_path / "second", tmp_path)
+    if moves:
+        project = project.rename(tmp_path / "renamed")
+    encode(write_json(project / "list.json", ["a.nii"]), tmp_path)
+    assert ids(tmp_path, "training") == ids(tmp_path, None) == ["a", "a", "c"]
+    assert LatentDataset(tmp_path / "cache").scale_factor == pytest.approx(LatentCache(tmp_path / "cache").scale_factor)
+    assert len(export_cache(tmp_path / "cache", tmp_path / "out").done) == 3
+    assert encode(write_json(project / "list.json", ["a.nii", "b.nii"]), tmp_path) == ["unchanged", "updated"]
+    assert ids(tmp_path, "training") == ["a", "a", "b", "b", "c"]
+
+
+def test_a_second_input_does_not_bring_a_held_out_scan_into_training(tmp_path):
+    for seed, name in enumerate(["train/a.nii", "test/b.nii", "train/c.nii"]):
+        write_scan(tmp_path / "data" / name, seed=seed)
+    encode(tmp_path / "data", tmp_path)
+    encode(tmp_path / "data/test", tmp_path)
+    held_out = write_json(tmp_path / "one.json", {"val": ["data/train/c.nii"]})
+    encode(held_out, tmp_path)
+    encode(write_json(tmp_path / "two.json", ["data/train/c.nii"]), tmp_path)
+    assert [ids(tmp_path, name) for name in ("training", "validation", "test")] == [["a"], ["c"], ["b"]]
+    held_out.unlink()
+    encode(tmp_path / "two.json", tmp_path)
+    assert ids(tmp_path, "training") == ["a", "c"]
+
+
+def test_a_patient_is_refused_on_the_other_side_of_a_second_input(tmp_path):
+    a, b = ({"image": path.name, "patient": 7} for path in write_scans(tmp_path, 2))
+    encode(write_json(tmp_path / "one.json", {"test": [a]}), tmp_path)
+    with pytest.raises(ValueError, match="'7' is on both sides"):
+        encode(write_json(tmp_path / "two.json", [b]), tmp_path)
+    assert len(cached(tmp_path)) == 1
+
+
+def test_a_scan_on_both_sides_of_an_old_cache_is_held_out(tmp_path):
+    encode([write_scan(tmp_path / "a.nii"), write_scan(tmp_path / "b.nii", seed=1)], tmp_path)
+    cache = WritableCache(tmp_path / "cache")
+    entry, mu, sigma = cache.read(cache.files()[1])
+    cache.write(replace(entry, scan=replace(entry.scan, sections=("training", "validation"))), mu, sigma)
+    assert (ids(tmp_path, "training"), ids(tmp_path, "validation")) == (["a"], ["b"])

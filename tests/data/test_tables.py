@@ -76,8 +76,9 @@ def test_a_broken_table_is_named_with_the_cause(text, cause, tmp_path):
         read(tmp_path, text)
 
 
-def test_codes_that_would_become_one_number_stay_apart(tmp_path):
-    scans = read(tmp_path, "image,code\na.nii,250.1\nb.nii,250.10\n")
+@pytest.mark.parametrize("mark", ".,")
+def test_codes_that_would_become_one_number_stay_apart(mark, tmp_path):
+    scans = read(tmp_path, f"image;code\na.nii;250{mark}1\nb.nii;250{mark}10\n")
     assert [scan.fields["code"] for scan in scans] == ["250.1", "250.10"]
 
 

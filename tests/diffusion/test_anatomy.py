@@ -52,6 +52,14 @@ def test_the_contrastive_loss_is_nvidias(gap):
     torch.testing.assert_close(without_any, (healthy - target).abs().mean())
 
 
+def test_a_thin_lesion_counts_in_the_contrastive_loss():
+    prediction, healthy, target = torch.randn(3, 1, 4, 2, 2, 2)
+    lesions = torch.zeros(1, 1, 8, 8, 8, dtype=torch.bool)
+    lesions[:, :, 2] = True
+    expected = (healthy - target)[:, :, 1].abs().mean() - (prediction - healthy)[:, :, 0].abs().mean()
+    torch.testing.assert_close(region_contrastive_loss(prediction, healthy, target, lesions), expected)
+
+
 @pytest.mark.parametrize("classes", [16, None])
 @pytest.mark.parametrize(("own", "asked", "replacement"), [([9], None, 2), ([], [9], 2), ([9], [], 9), ([], None, 9)])
 @torch.no_grad()

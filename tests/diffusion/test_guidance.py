@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 import torch
 
+from monai_ext.data import MODALITIES
 from monai_ext.diffusion.guidance import Guidance, drop_labels
 from tests.denoisers import diffusion_model
 
@@ -17,6 +18,8 @@ pytestmark = pytest.mark.usefixtures("engine_at_any_size")
         (8, {8: 0.9, 0: 0.1}),
         (9, {9: 0.81, 8: 0.09, 0: 0.1}),
         (33, {33: 0.81, 8: 0.09, 0: 0.1}),
+        (MODALITIES["pet"], {MODALITIES["pet"]: 0.9, 0: 0.1}),
+        (MODALITIES["cbct"], {MODALITIES["cbct"]: 0.9, 0: 0.1}),
     ],
 )
 def test_labels_are_dropped_as_often_as_in_nvidias_recipe(label, shares):

@@ -8,8 +8,10 @@ import os
 import pstats
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from monai.transforms import GaussianSmooth
@@ -346,6 +348,46 @@ def test_only_the_old_entries_of_misread_files_are_encoded_again(tmp_path, caplo
     assert "b.nrrd again: an earlier release misread it" in caplog.text
     assert [item["spacing"][0] for item in cached(tmp_path)] == pytest.approx([1, 0.001])
     assert all(entry.geometry.reader_version > 1 for entry in cache.entries().values())
+
+
+MR = np.where(voxels() > 0, voxels(), 0)
+ONE_NEGATIVE = np.where(voxels() == voxels().min(), -32768, MR).astype(np.int16)
+
+
+@pytest.mark.parametrize(
+    ("array", "modality", "options", "outcome"),
+    [
+        (MR, "mr", {}, "unchanged"),
+        (voxels(), "mr", {}, "unchanged"),
+        (ONE_NEGATIVE, "mr", {}, "encoded"),
+        (ONE_NEGATIVE, "mr", {"intensity_range": (-32768, 0)}, "unchanged"),
+        (voxels(), "ct", {"spacing": 1}, "unchanged"),
+        (voxels(), "ct", {"spacing": 2}, "encoded"),
+    ],
+)
+def test_only_the_old_latents_that_a_rule_changes_are_made_again(array, modality, options, outcome, tmp_path):
+    path = write_scan(tmp_path / "a.nii", array)
+    run = partial(encode, path, tmp_path, modality=modality, preprocessing=Preprocessing(**options))
+    run()
+    cache = WritableCache(tmp_path / "cache")
+    entry, mu, sigma = cache.read(cache.files()[0])
+    window = [float(array.min()), entry.geometry.window[1]] if modality == "mr" else entry.geometry.window
+    cache.write(replace(entry, geometry=replace(entry.geometry, window=window, reader_version=2)), mu, sigma)
+    assert run() == [outcome]
+    assert cache.header(cache.files()[0]) == entry
+
+
+def test_old_entries_of_what_is_now_passed_over_or_refused_are_removed(scans, tmp_path, caplog):
+    cache = WritableCache(tmp_path / "cache")
+    for file, array in zip(cache.files(), (voxels() % 3, MR), strict=False):
+        entry, mu, sigma = cache.read(file)
+        content = Content.of(write_scan(entry.scan.path, array))
+        cache.write(replace(entry, content=content, geometry=replace(entry.geometry, reader_version=2)), mu, sigma)
+    with pytest.raises(FailedInputsError) as failure:
+        encode(scans, tmp_path)
+    assert str(failure.value.report) == "1 passed over, 1 unchanged, 1 failed"
+    assert "scan_0.nii.gz is a label map" in caplog.text
+    assert_latents(tmp_path, *seeds(2))
 
 
 def test_a_copy_that_differs_is_refused_until_it_is_clear_whether_it_replaces_the_folder(scans, tmp_path):

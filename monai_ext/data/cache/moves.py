@@ -11,8 +11,10 @@ import os
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 from monai_ext.data.cache.entry import Entry
 from monai_ext.data.cache.store import WritableCache
@@ -23,8 +25,8 @@ from monai_ext.data.scan import Scan
 __all__ = ["follow_moves"]
 
 
-def follow_moves(cache: WritableCache, scans: Sequence[Scan]) -> list[Entry]:
-    """Hand the entries of moved scans to their new paths. Returns one entry for each cached scan that isn't listed."""
+def follow_moves(cache: WritableCache, scans: Sequence[Scan]) -> list[Scan]:
+    """Hand the entries of moved scans to their new paths. Returns the cached scans that aren't among `scans`."""
     views = cache.views()
     places = {cache.file_of(scan.path): scan for scan in scans}
     unlisted: dict[Path, Entry] = {}
@@ -43,12 +45,16 @@ def follow_moves(cache: WritableCache, scans: Sequence[Scan]) -> list[Entry]:
     moves |= _with_their_folders(folders, left, new.keys() - moves.keys(), twins, cache.folder.resolve())
     # After a kill the next run must come to the same conclusions. So the unchanged scans, which are the evidence for
     # the changed ones, move last, and so does each scan's unflipped view, which says that the scan is known.
+    moved_lists: dict[Path | None, dict[str, Any]] = {}
     for path in sorted(moves, key=twins.__contains__):
-        unlisted.pop(moves[path], None)
+        datalist = unlisted.pop(moves[path]).scan.datalist
+        if datalist and new[path].datalist and not datalist.exists():
+            moved_lists[datalist] = {"datalist": new[path].datalist, "dataset_dir": new[path].dataset_dir}
         for flip, file in sorted(views[moves[path]].items(), reverse=True):
             with suppress(FileNotFoundError):  # Another writer was faster.
                 os.replace(file, cache.file_of(path, flip))
-    return list(unlisted.values())
+    # A datalist that moved with its scans still decides about those that it has dropped.
+    return [replace(entry.scan, **moved_lists.get(entry.scan.datalist, {})) for entry in unlisted.values()]
 
 
 def _twins(new: Mapping[Path, Scan], unlisted: Mapping[Path, Entry]) -> dict[Path, Path]:
@@ -94,9 +100,9 @@ def _with_their_folders(
     for old_folder, new_folder in folders:
         olds = {new_folder / left[p].relative_to(old_folder): p for p in places_in[old_folder] if p in left}
         copied = {path for path, place in olds.items() if os.path.exists(left[place])}
-        if not copied <= new:
+        if not all(map(os.path.exists, copied)):
             continue
-        edited = sorted(path for path in copied if path not in twins)
+        edited = sorted(path for path in copied & new if path not in twins)
         if edited and not cache_dir.is_relative_to(new_folder):  # A cache that was copied along is the copy's.
             raise CacheError(
                 f"{new_folder} looks like a copy of the cached {old_folder}, but {edited[0]} differs. If it takes that "

@@ -9,6 +9,7 @@ import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -86,8 +87,8 @@ class LatentCache:
 
     @property
     def scale_factor(self) -> float:
-        """1 / std of μ + σ·ε over all entries."""
-        return scale_factor_of(entry.moments for entry in self.entries().values())
+        """1 / std of μ + σ·ε over all entries whose scans are still listed."""
+        return scale_factor_of(entry.moments for entry in self.entries().values() if entry.scan.sections)
 
     def _check_belongs(self, file: Path, entry: Entry, settings: CacheSettings) -> None:
         if settings != self.settings and not (
@@ -176,6 +177,12 @@ class WritableCache(LatentCache):
             elif present != self.settings:
                 raise CacheError(f"Another process has replaced the cache {self.folder} with one of other settings.")
         write_atomically(self.file_of(entry.scan.path, entry.flip), dump_entry(entry, self.settings, mu, sigma))
+
+    def withdraw(self, file: Path) -> None:
+        """Take an entry out of all sections, and so out of every dataset. Its latent stays."""
+        with suppress(DamageError, FileNotFoundError):
+            entry, mu, sigma = self.read(file)
+            self.write(replace(entry, scan=replace(entry.scan, sections=())), mu, sigma)
 
     def leftovers(self) -> list[Path]:
         """Return the unfinished files of writers that were killed."""

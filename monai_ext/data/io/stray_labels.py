@@ -14,7 +14,7 @@ from monai_ext.data.io.label_maps import labels_in, whole_labels
 from monai_ext.data.io.reading import open_volume
 from monai_ext.data.scan import Scan
 
-__all__ = ["is_label_map", "without_label_maps"]
+__all__ = ["is_label_map", "only_label_maps", "without_label_maps"]
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +29,13 @@ def without_label_maps(scans: Sequence[Scan]) -> list[Scan]:
     with ThreadPoolExecutor(4) as pool:
         kept = [scan for scan, is_map in zip(scans, pool.map(is_label_map, scans), strict=True) if not is_map]
     if not kept:
-        raise ValueError(f"There are only label maps among the inputs, such as {scans[0].path}. Name their scans.")
+        raise only_label_maps(scans)
     return kept
+
+
+def only_label_maps(scans: Sequence[Scan]) -> ValueError:
+    """Return the error for inputs that have no scan among them."""
+    return ValueError(f"There are only label maps among the inputs, such as {scans[0].path}. Name their scans.")
 
 
 def is_label_map(scan: Scan) -> bool:

@@ -138,7 +138,7 @@ def _convert_column(entries: list[dict[str, Any]], name: str, path: Path) -> Non
         kind = int if all(cell.lstrip("+-").isdigit() for cell in cells) else float
         values = {cell: kind(cell.replace(",", ".")) for cell in cells}
         if len(set(values.values())) < len(values):  # Codes such as 250.1 and 250.10 would become one.
-            return
+            values = {cell: cell.replace(",", ".") for cell in cells}
     for entry in entries:
         if entry.get(name) in values:
             entry[name] = values[entry[name]]

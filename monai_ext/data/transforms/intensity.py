@@ -55,9 +55,6 @@ def intensity_rules(
     return pairs * (len(modalities) // len(pairs))
 
 
-check_intensity_rule = intensity_rules
-
-
 def default_intensity_range(modality: str) -> tuple[float, float]:
     """Return the intensities that 0 and 1 stand for where there is no source to ask. MR has no units of its own."""
     return _CT_RANGE if is_ct(modality) else (0.0, 1000.0)

@@ -15,6 +15,7 @@ from monai_ext.data.errors import ScanError
 from monai_ext.data.io.datalist import locate
 from monai_ext.data.io.discovery import Inputs, find_scans
 from monai_ext.data.io.files import split_suffix
+from monai_ext.data.io.stray_labels import without_label_maps
 from monai_ext.data.scan import Scan, common_root
 from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.networks.weights.loading import Autoencoder
@@ -28,7 +29,9 @@ __all__ = ["check_budget", "image_shapes", "list_scans", "load_autoencoder", "ou
 logger = logging.getLogger(__name__)
 
 
-def list_scans(inputs: Inputs, modality: str | None, dataset_dir: str | os.PathLike | None) -> list[Scan]:
+def list_scans(
+    inputs: Inputs, modality: str | None, dataset_dir: str | os.PathLike | None, keep_label_maps: bool = False
+) -> list[Scan]:
     """The scans of a job. If none has a modality, that is one mistake in the call rather than one in each scan."""
     scans = find_scans(inputs, modality, dataset_dir)
     if not any(scan.modality for scan in scans):
@@ -39,7 +42,7 @@ def list_scans(inputs: Inputs, modality: str | None, dataset_dir: str | os.PathL
             scans[0].datalist,
             scans[0].dataset_dir,
         )
-    return scans
+    return scans if keep_label_maps else without_label_maps(scans)
 
 
 def load_autoencoder(

@@ -59,7 +59,8 @@ def export_cache(settings: ExportSettings) -> Report:
     """
     cache = LatentCache(settings.cache_dir)
     folder = Path(settings.output_dir).expanduser()
-    entries, damaged = read_headers(cache)
+    sound, damaged = read_headers(cache)
+    entries = {file: entry for file, entry in sound.items() if entry.scan.sections}  # Others left their datalist.
     if not entries:
         raise CacheError(f"The cache {cache.folder} has no entry that can be read.")
     scans = [entry.scan for entry in entries.values()]

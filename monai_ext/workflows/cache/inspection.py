@@ -23,6 +23,7 @@ def describe_cache(cache_dir: str | os.PathLike) -> str:
     cache = LatentCache(cache_dir)
     sound, damaged = read_headers(cache)
     entries = list(sound.values())
+    in_use = [entry.moments for entry in entries if entry.scan.sections]
     rows = {
         "cache": cache.folder,
         "entries": f"{len(entries)}, of {len({entry.scan.path for entry in entries})} scans",
@@ -32,8 +33,8 @@ def describe_cache(cache_dir: str | os.PathLike) -> str:
         "precision": cache.settings.precision,
         "window": cache.settings.window,
         **{name.replace("_", " "): value for name, value in cache.settings.preprocessing.items()},
-        "scale factor": entries and f"{scale_factor_of(entry.moments for entry in entries):.6g}",
-        "sections": _tally(section for entry in entries for section in entry.scan.sections),
+        "scale factor": in_use and f"{scale_factor_of(in_use):.6g}",
+        "sections": _tally(section for entry in entries for section in entry.scan.sections or ["off its datalist"]),
         "modalities": _tally("+".join(entry.scan.checked_modalities()) for entry in entries),
         "shapes": _tally("×".join(map(str, entry.shape)) for entry in entries),
         "fields": _tally(field for entry in entries for field in entry.scan.fields),

@@ -11,8 +11,8 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from monai_ext.data.cache.datalists import Datalists, Listing, listings_of
-from monai_ext.data.cache.entry import Entry
-from monai_ext.data.cache.migration import needs_reencoding
+from monai_ext.data.cache.entry import CacheSettings, Entry
+from monai_ext.data.cache.migration import is_outdated
 from monai_ext.data.cache.store import WritableCache
 from monai_ext.data.errors import CacheError, DamageError, ScanError
 from monai_ext.data.io.files import Content, real_place, split_suffix
@@ -58,7 +58,7 @@ def prune_cache(settings: PruneSettings) -> dict[Path, str]:
     known = {listing for entry in entries.values() for listing in listings_of(entry.scan)}
     for file, entry in tqdm(entries.items(), "Checking sources", unit="entry"):
         try:
-            reason = _why_invalid(entry, datalists, known, settings.force)
+            reason = _why_invalid(entry, cache.settings, datalists, known, settings.force)
             if reason:
                 reasons[file] = f"{entry.scan.path} {reason}"
         except (OSError, ScanError) as error:
@@ -107,7 +107,9 @@ def _duplicates(entries: dict[Path, Entry]) -> dict[Path, str]:
     return reasons
 
 
-def _why_invalid(entry: Entry, datalists: Datalists, known: Iterable[Listing], force: bool) -> str | None:
+def _why_invalid(
+    entry: Entry, made_with: CacheSettings, datalists: Datalists, known: Iterable[Listing], force: bool
+) -> str | None:
     scan = entry.scan
     try:
         if Content.of(scan.paths, entry.content).sha256 != entry.content.sha256:
@@ -117,4 +119,4 @@ def _why_invalid(entry: Entry, datalists: Datalists, known: Iterable[Listing], f
     # All the cache's datalists are asked, because an entry of format version 1 recorded only one of its own.
     if datalists.have_dropped(scan, known, force):
         return f"is no longer in {' or '.join(str(file) for file, _ in listings_of(scan))}"
-    return "was misread by an earlier release" if needs_reencoding(scan.path, entry.geometry) else None
+    return "was misread by an earlier release" if is_outdated(entry, made_with) else None

@@ -9,9 +9,9 @@ import torch
 from nibabel.affines import from_matvec, voxel_sizes
 from nibabel.orientations import inv_ornt_aff, io_orientation
 
-from monai_ext.data.io.volume import MILLIMETRES, gather, in_millimetres
+from monai_ext.data.io.volume import MILLIMETRES, in_millimetres
 from monai_ext.data.transforms.geometry import Geometry
-from monai_ext.data.transforms.regrid import regrid_slabs
+from monai_ext.data.transforms.regrid_labels import regrid_labels
 
 __all__: list[str] = []
 
@@ -56,6 +56,5 @@ def to_drawing_grid(labels: np.ndarray, geometry: Geometry) -> torch.Tensor:
     """Labels from the grid on which the scan is written, as uint8 `[1, 1, *padded_size]` with 0 in the padding."""
     padded = np.zeros(geometry.padded_size, np.uint8)
     x, y, z = geometry.extent
-    slabs = regrid_slabs(labels, output_affine(geometry), np.array(geometry.affine), geometry.extent, nearest=True)
-    gather(slabs, padded[:x, :y, :z])
+    padded[:x, :y, :z] = regrid_labels(labels, output_affine(geometry), np.array(geometry.affine), geometry.extent)
     return torch.from_numpy(padded)[None, None]

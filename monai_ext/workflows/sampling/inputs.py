@@ -19,7 +19,7 @@ from monai_ext.data.io.volume import is_usable
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.body import fill_body, read_ct
 from monai_ext.data.transforms.geometry import Geometry
-from monai_ext.data.transforms.intensity import default_intensity_range
+from monai_ext.data.transforms.intensity import default_intensity_range, intensity_rules
 from monai_ext.data.transforms.preprocessing import MULTIPLE, Preprocessing
 from monai_ext.diffusion.anatomy import body_regions
 from monai_ext.utils.arguments import per_axis
@@ -72,6 +72,7 @@ def read_inputs(request: SampleRequest, models: Models) -> SampleInputs:
     """Read the files of a request that has at most one mask, and refuse those that don't fit together."""
     conditioning = Conditioning.of(request, models)
     check_given(request, conditioning)
+    fixed = _fixed_ranges(conditioning, models)
     given = _scan(request.given_paths, conditioning.given, "given")
     init = _scan(request.init_paths, conditioning.drawn, "init")
     scans = [scan for scan in (given, init) if scan]
@@ -79,7 +80,7 @@ def read_inputs(request: SampleRequest, models: Models) -> SampleInputs:
 
     images = geometry = None
     if scans:
-        images, geometry = _read_scans(scans, request, models)
+        images, geometry = _read_scans(scans, fixed, request, models)
         mask = mask and _on_grid(mask, geometry, scans[-1])
     steering = mask.labels if mask else None
     if mask and request.fill_body:
@@ -89,8 +90,7 @@ def read_inputs(request: SampleRequest, models: Models) -> SampleInputs:
 
     geometry = geometry or _new_geometry(request, models, mask)
     if not init:
-        fixed_range = models.diffusion.intensity_range
-        ranges = [list(fixed_range or default_intensity_range(modality)) for modality in conditioning.drawn]
+        ranges = fixed[len(conditioning.given) :] or [list(default_intensity_range(m)) for m in conditioning.drawn]
         geometry = replace(geometry, window=ranges[0], other_intensity_ranges=ranges[1:])
     _check_noise(request, models, geometry)
 
@@ -128,14 +128,26 @@ def _scan(paths: list[Path], modalities: list[str], argument: str) -> Scan | Non
     return Scan(paths[0], paths[0].parent, ", ".join(modalities), other_paths=tuple(paths[1:]))
 
 
-def _read_scans(scans: list[Scan], request: SampleRequest, models: Models) -> tuple[torch.Tensor, Geometry]:
+def _fixed_ranges(conditioning: Conditioning, models: Models) -> list[Any]:
+    """The intensity range of each contrast, the given ones first, if the model was trained with any."""
+    numbers = models.diffusion.intensity_range
+    return intensity_rules(conditioning.given + conditioning.drawn, numbers, "The sample") if numbers else []
+
+
+def _read_scans(
+    scans: list[Scan], ranges: list[Any], request: SampleRequest, models: Models
+) -> tuple[torch.Tensor, Geometry]:
     """The contrasts of all the scans, and the geometry of the last."""
     # Padded as `encode` pads by default, because the padding changes a latent.
     pad_to = math.lcm(MULTIPLE, models.multiple)
-    preprocessing = Preprocessing(request.spacing, intensity_range=models.diffusion.intensity_range, pad_to=pad_to)
+    results = []
     for scan in scans:
+        count = len(scan.checked_modalities())
+        preprocessing = Preprocessing(request.spacing, intensity_range=ranges[:count] or None, pad_to=pad_to)
         check_voxel_count(preprocessing.padded_size(scan), f"{scan.path} would be drawn with")
-    images, geometries = zip(*map(preprocessing, scans), strict=True)
+        results.append(preprocessing(scan))
+        ranges = ranges[count:]
+    images, geometries = zip(*results, strict=True)
     first = geometries[0]
     last = geometries[-1]
     drift = np.abs(np.linalg.solve(first.affine, last.affine) - np.eye(4)) @ [*last.extent, 1]  # in voxels
@@ -188,7 +200,7 @@ def _with_body(mask: LabelMap, request: SampleRequest, scans: list[Scan]) -> tup
             continue
         voxels, affine, unit = ct
         aligned = mask.on_grid(affine, voxels.shape, scan.path, unit)
-        filled = fill_body(aligned.labels, voxels)
+        filled = fill_body(aligned.labels, voxels, affine)
         if mask.labels.size < filled.size:
             return aligned, filled
         return mask, apply_orientation(filled, io_orientation(np.linalg.solve(mask.affine, affine)))

@@ -12,7 +12,7 @@ import torch
 from nibabel.orientations import axcodes2ornt, ornt_transform
 
 from monai_ext.cli import main
-from monai_ext.diffusion import ControlNetModel
+from monai_ext.diffusion import ControlNetModel, DiffusionModel
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.workflows import generate, reconstruct, sample
 from monai_ext.workflows.sampling.sampler import Sampler
@@ -113,6 +113,27 @@ def test_inpainting_changes_the_region_and_keeps_every_other_voxel(more, models)
     assert np.abs(first - second)[REGION > 0].mean() > 10
     assert np.abs(first[REGION > 0]).max() <= 1000
     assert json.loads(Path("out/ct_seed0_000.json").read_text())["strength"] == 1
+
+
+def test_a_thin_region_is_inpainted_at_a_coarser_spacing(models):
+    region = np.zeros(CT.shape, np.uint8)
+    region[4] = 1
+    files = {"init": write("ct.nii", CT, "RAS"), "inpaint": write("region.nii", region)}
+    first, second = generate(WEIGHTS, models / "plain", spacing=4, inference_steps=2, count=2, **files)
+    assert (first - second)[0, 4].abs().mean() > 10
+
+
+def test_each_contrast_has_its_own_range(models):
+    model = DiffusionModel.from_pretrained(models / "paired")
+    draw = partial(generate, WEIGHTS, "ranges", inference_steps=1)
+    model.intensity_range = [0, 1]
+    model.save_pretrained("ranges")
+    [scaled] = draw(given=write("scaled.nii", (CT + 200) / np.float32(500)))
+    model.intensity_range = [-200, 300, 5, 15]
+    model.save_pretrained("ranges")
+    [scan] = draw(given=write("ct.nii", CT))
+    assert scaled.std() > 0.01
+    np.testing.assert_allclose(scan, 5 + 10 * scaled, atol=1e-3)
 
 
 @pytest.mark.slow

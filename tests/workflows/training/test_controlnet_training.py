@@ -37,7 +37,8 @@ def run(datalist):
 def test_the_loss_weights_the_latent_voxels_of_the_chosen_labels():
     model = DiffusionModel.from_pretrained(DENOISER)
     controlnet, errors = ControlNetModel.from_denoiser(model, 4), torch.rand(1, 4, 2, 4, 2)
-    mask = torch.randint(7, (1, 8, 16, 8))
+    mask = torch.ones(1, 8, 16, 8, dtype=torch.long)
+    mask[0, 2, :4], mask[0, 7, 9, 1], mask[0, 4:, 12:] = 2, 5, 3
     item = {
         "image": torch.randn(4, 2, 4, 2),
         "label": mask.float(),
@@ -46,8 +47,9 @@ def test_the_loss_weights_the_latent_voxels_of_the_chosen_labels():
         "source": "a",
     }
     loss, _ = ControlNetTask(controlnet, model, lambda *_: errors, [2, 5], 100)([item], 1)
-    corner = mask[0, ::4, ::4, ::4]
-    torch.testing.assert_close(loss, (errors * (1 + 99 * ((corner == 2) | (corner == 5)))).mean())
+    weights = torch.ones(2, 4, 2)
+    weights[0, 0] = weights[1, 2, 0] = 100
+    torch.testing.assert_close(loss, (errors * weights).mean())
 
 
 @pytest.mark.slow
