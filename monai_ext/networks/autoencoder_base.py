@@ -63,11 +63,6 @@ class Autoencoder(PretrainedMixin, AutoencoderKL):
         largest = _largest_activation([config["out_channels"], *widths], dims)
         plan_passes_of(self.decoder, self._execution, latent, latent, 1, largest)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if not isinstance(self.encoder, PlannedSequence) and hasattr(self.encoder, "execution"):
-            self._use_engine()  # It was pickled whole before version 0.3.
-
     @property
     def downsampling(self) -> int:
         """How many times shorter each axis of the latent is than the image's."""

@@ -7,7 +7,6 @@ that is as it was built, the engine computes the same formula in fused stages: s
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch.nn.functional as F
 from monai.networks.blocks import SpatialAttentionBlock
@@ -85,8 +84,3 @@ class MaisiResample(nn.Module):
         if self.kind == DOWN:
             x = F.pad(x, (0, 1) * (x.ndim - 2))
         return self.conv(resample(x, self.kind.resampling))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "kind" not in state:  # Pickled by version 0.1.
-            self.kind = self.conv.kind

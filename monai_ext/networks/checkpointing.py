@@ -13,7 +13,7 @@ from monai.networks.nets.diffusion_model_unet import DiffusionUNetResnetBlock, D
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from monai_ext.networks.mixins import Mixin, add_mixin, blank, remove_mixin
+from monai_ext.networks.mixins import Mixin, add_mixin, remove_mixin
 from monai_ext.ops.memory import trim_heap
 
 __all__ = ["disable_gradient_checkpointing", "enable_gradient_checkpointing"]
@@ -92,8 +92,3 @@ class _Checkpointed(Mixin):
         if isinstance(x, torch.Tensor) and x.is_cpu and x.nbytes >= _LARGE_INPUT_BYTES:
             trim_heap()
         return super().forward(*args, **kwargs)
-
-
-def _blank(cls: type) -> object:
-    """The name under which networks that were pickled whole before version 0.3 ask for a checkpointed block."""
-    return blank(cls, _Checkpointed)

@@ -91,15 +91,6 @@ UP = Conv(3, padding=(1, 1), resampling="linear")
 TRANSPOSED = Conv(3, stride=2, padding=(1, 0), transposed=True)
 
 
-class ConvKind:
-    """The name under which networks that were pickled whole before version 0.3 look up their convolutions."""
-
-    POINT, SAME, DOWN, UP, TRANSPOSED = POINT, SAME, DOWN, UP, TRANSPOSED
-
-    def __new__(cls, name: str) -> Conv:  # type: ignore[misc]
-        return getattr(cls, name.upper())
-
-
 @lru_cache(maxsize=4096)
 def footprint_of(conv: Conv, box: Region, lengths: tuple[int, ...]) -> tuple[Region, Borders]:
     """What to read for `box` from an input whose spatial shape is `lengths`."""
