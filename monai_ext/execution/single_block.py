@@ -70,10 +70,11 @@ def _for_batch(weights: Weights, batch: int) -> Weights:
 def run_block(module: nn.Module, nodes: tuple[Node, ...], weights: Sequence[Weights], x: Tensor) -> Tensor:
     """The output of a module that has these nodes and weights, in any layout."""
     weight = next(own.weight for own in weights if own.weight is not None)
-    modes.check_type(x, weight)
+    dtype = modes.precision(weight)
+    if x.dtype != dtype or x.device != weight.device:
+        modes.check_type(x, weight)
     if x.ndim != weight.ndim:
         raise ValueError(f"The input has the shape {tuple(x.shape)}, but it needs {weight.ndim} dimensions.")
-    dtype = modes.precision(weight)
     weights = [own if own.embedding is None else _for_batch(own, x.shape[0]) for own in weights]
     if torch.compiler.is_compiling():
         return run_compiled(nodes, weights, x, dtype, slabs=1, planned=False)
@@ -82,4 +83,9 @@ def run_block(module: nn.Module, nodes: tuple[Node, ...], weights: Sequence[Weig
         return run_stagewise(runner, weights, x, with_gradients=True)
     kept = _kept.get()
     kernels = None if kept is None else kept.get(module, runner, weights)
+    if kernels is not None and runner.tapes is not None:  # A tape takes the prepared weights as its inputs.
+        weights = [
+            Weights(getattr(kernel, "weight", None), *own[1:]) for kernel, own in zip(kernels, weights, strict=True)
+        ]
+        kernels = None
     return run_stagewise(runner, weights, x, with_gradients=False, kernels=kernels)

@@ -8,21 +8,29 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from einops.layers.torch import Rearrange
 from monai.data import MetaTensor
-from monai.networks.blocks import Convolution
+from monai.networks.blocks import Convolution, SABlock
 from torch import Tensor, nn
 
 from monai_ext.execution import modes
 from monai_ext.execution.single_block import run_block
 from monai_ext.execution.slabs import run_in_slabs
 from monai_ext.networks.arguments import without_metadata
+from monai_ext.networks.lowering.builder import weight_and_bias
 from monai_ext.networks.lowering.memo import Lowered, lower_if_unmodified
+from monai_ext.networks.lowering.unmodified import has_own_forward, is_plain
 from monai_ext.networks.mixins import Mixin
 from monai_ext.ops.stage import Weights
 from monai_ext.utils.torch_compat import children, has_hooks
 
 CPU_PLAIN_WORK = 1 << 21
 """Below this many voxels times pairs of channels, a block has been measured to be faster on a CPU as plain modules."""
+
+_JOINED = dict.fromkeys(("to_q", "to_k", "to_v"), nn.Linear) | dict.fromkeys(
+    ("input_rearrange", "out_rearrange"), Rearrange
+)
 
 any_layout: ContextVar[bool] = ContextVar("any_layout", default=False)
 """Whether a block may leave its output channels-last. Otherwise it is contiguous, as MONAI's blocks leave it."""
@@ -39,7 +47,7 @@ class AcceleratedBlock(Mixin):
         out = self._forward_fused(block, x, [read(*others) for read in block.readers])
         if torch.compiler.is_compiling() or not any_layout.get():
             out = out.contiguous()
-        return MetaTensor(out).copy_meta_from(args[0]) if isinstance(args[0], MetaTensor) else out
+        return out if x is args[0] else MetaTensor(out).copy_meta_from(args[0])
 
     def _lower_for(self, x: Any, *others: Any) -> Lowered | None:
         """This block as stages, unless it must run as modules."""
@@ -118,6 +126,31 @@ class FlashAttention(Mixin):
     def dropout_rate(self) -> float:  # MONAI hands this to PyTorch's kernel in evaluation mode too.
         dropout = children(self)["drop_weights"]
         return dropout.p if dropout.training else 0.0
+
+
+class JoinedProjections(FlashAttention):
+    """Mixed into self-attention, which then makes its query, key and value with one product instead of three."""
+
+    def forward(self, x: Tensor, attn_mask: Tensor | None = None) -> Tensor:
+        layers = children(self)
+        weights = self._projections() if attn_mask is None and self.attention_dtype is None else None
+        if weights is None:
+            return super().forward(x, attn_mask)
+        joined = F.linear(x, *map(torch.cat, zip(*weights, strict=True)))
+        query, key, value = joined.view(*x.shape[:2], 3, self.num_heads, -1).permute(2, 0, 3, 1, 4).unbind()
+        x = F.scaled_dot_product_attention(query, key, value, None, self.dropout_rate, self.causal, scale=self.scale)
+        x = x.transpose(1, 2).flatten(2)
+        return layers["drop_output"](layers["out_proj"](x) if self.include_fc else x)
+
+    def _projections(self) -> list[tuple[Tensor, Tensor]] | None:
+        """The three weights with their biases, unless a layer that would be left out must be called."""
+        if torch.compiler.is_compiling() or modes.capturing() or not self.use_flash_attention:
+            return None
+        layers = children(self)
+        if not (has_own_forward(SABlock) and all(is_plain(layers.get(name), cls) for name, cls in _JOINED.items())):
+            return None
+        weights = [weight_and_bias(layers[name]) for name in ("to_q", "to_k", "to_v")]
+        return None if any(bias is None for _, bias in weights) else weights
 
 
 class DirectRearrange(Mixin):

@@ -22,10 +22,12 @@ from monai_ext.networks.accelerated_blocks import (
     ContiguousInput,
     DirectRearrange,
     FlashAttention,
+    JoinedProjections,
     SafeConvolution,
     any_layout,
 )
-from monai_ext.networks.mixins import Mixin, add_mixin, plain_class
+from monai_ext.networks.lowering.time_embedding import JoinedTime, joined_time
+from monai_ext.networks.mixins import Mixin, add_mixin, mixins_of, plain_class
 from monai_ext.networks.sequence import PlannedSequence
 from monai_ext.utils.torch_compat import children, has_hooks
 
@@ -45,7 +47,7 @@ _BLOCKS: dict[type, type[Mixin]] = {
 }
 _LAYERS: dict[type, type[Mixin]] = {
     Convolution: SafeConvolution,
-    SABlock: FlashAttention,
+    SABlock: JoinedProjections,
     CrossAttentionBlock: FlashAttention,
     Rearrange: DirectRearrange,
 }
@@ -116,22 +118,31 @@ class AcceleratedNetwork(Mixin):
             return super().forward(*args, **kwargs)
         parts = map(children(self).get, (*_PARTS, *_PARTS_OF_CONTROLNETS))
         is_monais = getattr(super().forward, "__func__", None) in _FORWARDS
-        token = any_layout.set(is_monais and all(map(_takes_any_layout, parts)))
+        blocks: list[nn.Module] = []
+        is_unseen = is_monais and all(_takes_any_layout(part, blocks) for part in parts)
+        # A checkpointed block runs again on its own, and must then do as it did before.
+        layers = [children(block).get("time_emb_proj") for block in blocks if mixins_of(block) == (AcceleratedBlock,)]
+        tokens = any_layout.set(is_unseen), joined_time.set(JoinedTime(layers) if is_unseen else None)
         try:
             out = super().forward(*args, **kwargs)
         finally:
-            any_layout.reset(token)
+            any_layout.reset(tokens[0])
+            joined_time.reset(tokens[1])
         return out.contiguous() if isinstance(out, Tensor) else out
 
 
-def _takes_any_layout(module: nn.Module | None) -> bool:
+def _takes_any_layout(module: nn.Module | None, blocks: list[nn.Module]) -> bool:
+    """It adds the blocks that it finds to the list."""
     if module is None:
         return True
     if has_hooks(module) or "forward" in module.__dict__:
         return False
     if isinstance(module, (AcceleratedBlock, ContiguousInput)):
+        blocks.append(module)
         return plain_class(module) is not type(module)
-    return plain_class(module) in _INDIFFERENT and all(map(_takes_any_layout, children(module).values()))
+    return plain_class(module) in _INDIFFERENT and all(
+        _takes_any_layout(each, blocks) for each in children(module).values()
+    )
 
 
 def _accelerate(module: nn.Module) -> None:

@@ -28,11 +28,11 @@ def plain_class(module: Any) -> type:
 
 def add_mixin(module: nn.Module, mixin: Any) -> None:
     if not isinstance(module, mixin):
-        module.__class__ = _mixed(plain_class(module), *sorted([*_mixins(module), mixin], key=lambda m: -m._priority))
+        module.__class__ = _mixed(plain_class(module), *sorted([*mixins_of(module), mixin], key=lambda m: -m._priority))
 
 
 def remove_mixin(module: nn.Module, mixin: type[Mixin]) -> None:
-    module.__class__ = _mixed(plain_class(module), *(other for other in _mixins(module) if other is not mixin))
+    module.__class__ = _mixed(plain_class(module), *(other for other in mixins_of(module) if other is not mixin))
 
 
 def blank(cls: type, *mixins: Any) -> object:
@@ -40,7 +40,7 @@ def blank(cls: type, *mixins: Any) -> object:
     return object.__new__(_mixed(cls, *mixins))
 
 
-def _mixins(module: nn.Module) -> tuple[Any, ...]:
+def mixins_of(module: nn.Module) -> tuple[Any, ...]:
     return vars(type(module)).get("added_mixins", ())
 
 

@@ -9,6 +9,7 @@ often a view into a larger volume, whose axes may lie in memory in any order.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from torch import Tensor
 
 from monai_ext.ops.geometry import Borders, interior, padded_shape
 from monai_ext.ops.memory import empty
-from monai_ext.ops.norm import Norm, norm_factors
+from monai_ext.ops.norm import Norm, finish_norm_backward, norm_factors
 from monai_ext.ops.stage import Stage, Weights, per_channel
 
 
@@ -102,6 +103,11 @@ class Kernel(ABC):
     def weight_gradients(self) -> tuple[Tensor, Tensor]:
         """The sums over one or more calls of `backward_weights`, in the shapes of the weight and the bias."""
 
+    def backward_whole(self, x: Tensor, borders: Borders, norm: Norm | None, grad: Tensor) -> Sequence[Tensor]:
+        """For a volume that is one box: the results of `backward_input` and of `weight_gradients`."""
+        self.backward_weights(x, borders, norm, grad)
+        return self.backward_input(grad, borders, x.shape, None), *self.weight_gradients()
+
 
 @dataclass(frozen=True)
 class Backend(ABC):
@@ -119,6 +125,8 @@ class Backend(ABC):
     speed: ClassVar[Speed]
     slab_elements: ClassVar[int]
     """Slabs of an activation that is streamed gain little from having more elements than this."""
+    allows_tapes: ClassVar[bool] = False
+    """Whether a `TorchFunctionMode` sees all its work, and its calls don't depend on the weights' type or layout."""
 
     @abstractmethod
     def kernel(self, stage: Stage, weight: Tensor, bias: Tensor, shape: Sequence[int]) -> Kernel:
@@ -175,3 +183,13 @@ class Backend(ABC):
     @abstractmethod
     def norm_backward_(self, x: Tensor, grad: Tensor, norm: Norm, offset: Tensor, slope: Tensor) -> None:
         """The second half: overwrite `grad` with `g * scale + offset + slope * (x − mean)`. Factors are `[N, C]`."""
+
+    def norm_backward_whole_(self, x: Tensor, grad: Tensor, norm: Norm, groups: int) -> Sequence[Tensor | None]:
+        """Both halves, for a volume that is one box. Returns the gradients of the norm's weight and bias."""
+        sums = self.norm_sums_(x, grad, norm)
+        if not groups:
+            self.norm_backward_(x, grad, norm, *[torch.zeros_like(norm.scale)] * 2)
+            return None, None
+        *grads, offset, slope = finish_norm_backward(norm, groups, math.prod(x.shape[2:]), sums)
+        self.norm_backward_(x, grad, norm, offset, slope)
+        return grads

@@ -21,7 +21,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 def as_wide(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`tensor`, contiguous, in the precision in which activations of this type are computed."""
-    return (tensor if tensor.dtype == wide(dtype) else tensor.to(wide(dtype))).contiguous()
+    return (tensor.double() if dtype == torch.float64 else tensor.float()).contiguous()
 
 
 def widest(device: torch.device) -> torch.dtype:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from monai_ext.ops.backend import Backend, Kernel
+from monai_ext.ops.cuda.convolution import GpuBackend
 from monai_ext.ops.geometry import Borders
 from monai_ext.ops.norm import Norm
 from monai_ext.ops.stage import Stage, Weights
@@ -21,17 +22,23 @@ def make_kernel(backend: Backend, stage: Stage, weights: Weights, shape: Sequenc
     return backend.kernel(stage, weights.weight, weights.bias, shape)
 
 
+def _in_pairs(fine: Tensor) -> Tensor:
+    """A view with each spatial axis split into its pairs of planes."""
+    return fine.view(*fine.shape[:2], *[part for length in fine.shape[2:] for part in (length // 2, 2)])
+
+
 def _repeat(coarse: Tensor, out: Tensor) -> None:
     """Write each plane twice, along every axis."""
-    start = coarse.shape[:2]
-    lengths = coarse.shape[2:]
-    pairs = out.view(*start, *(part for length in lengths for part in (length, 2)))
-    pairs.copy_(coarse.view(*start, *(part for length in lengths for part in (length, 1))))
+    _in_pairs(out).copy_(coarse.view(*coarse.shape[:2], *[part for length in coarse.shape[2:] for part in (length, 1)]))
 
 
-def _halve(fine: Tensor, join: Callable[..., Tensor], out: Tensor) -> None:
-    """Join each pair of planes, axis by axis. On a CPU that is twenty times as fast as one reduction, or pooling."""
-    for dim in range(2, fine.ndim):
+def _halve(fine: Tensor, average: bool, out: Tensor, backend: Backend) -> None:
+    """Add up or average each pair of planes, along every axis."""
+    if isinstance(backend, GpuBackend):
+        (torch.mean if average else torch.sum)(_in_pairs(fine), list(range(3, 2 * out.ndim - 2, 2)), out=out)
+        return
+    join: Callable[..., Tensor] = partial(torch.lerp, weight=0.5) if average else torch.add
+    for dim in range(2, fine.ndim):  # On a CPU that is twenty times as fast as one reduction, or pooling.
         even, odd = fine.unflatten(dim, (-1, 2)).unbind(dim + 1)
         fine = join(even, odd, out=out if dim == out.ndim - 1 else None)
 
@@ -57,7 +64,7 @@ class ResamplingKernel(Kernel):
         if self._doubles:
             _repeat(x, result)
         else:
-            _halve(x, partial(torch.lerp, weight=0.5), result)
+            _halve(x, True, result, self._backend)
         if residual is not None:
             torch.add(result, residual, out=out)
         return self._backend.moments(out) if measure else None
@@ -65,7 +72,7 @@ class ResamplingKernel(Kernel):
     def backward_input(self, grad: Tensor, borders: Borders, shape: Sequence[int], into: Tensor | None) -> Tensor:
         result = self._backend.empty(shape)
         if self._doubles:
-            _halve(grad, torch.add, result)
+            _halve(grad, False, result, self._backend)
         else:
             _repeat(grad / 2 ** len(borders), result)
         return result if into is None else into.add_(result)

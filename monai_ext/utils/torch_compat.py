@@ -71,6 +71,13 @@ def is_batched(grad: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(grad) or torch._C._functorch.is_functorch_wrapped_tensor(grad)
 
 
+def take_saved_tensors(ctx: Any) -> list[Any]:
+    """An autograd function's saved tensors. Unless the graph is retained, only this list holds them from now on."""
+    tensors = list(ctx.saved_tensors)
+    ctx.maybe_clear_saved_tensors()
+    return tensors
+
+
 def without_autocast() -> Any:
     """A context like `torch.autocast(..., enabled=False)`, for all devices and at a tenth of its cost."""
     return torch._C._DisableAutocast()

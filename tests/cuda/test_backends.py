@@ -1,14 +1,23 @@
 """The two GPU back ends against float64, and the choice between them."""
 
+import copy
+from contextlib import nullcontext
+from unittest import mock
+
 import pytest
 import torch
+from monai.networks.nets.diffusion_model_unet import DiffusionUNetResnetBlock
+from torch import nn
 
+from monai_ext.execution import single_block
+from monai_ext.execution.running import boxes, tape
+from monai_ext.networks.acceleration import accelerate, constant_weights
 from monai_ext.ops.cuda import choice
 from monai_ext.ops.cuda.eager import EagerBackend
 from monai_ext.ops.geometry import SAME
 from monai_ext.ops.memory import empty
-from monai_ext.ops.norm import merge_moments
-from monai_ext.ops.select import choose_backend
+from monai_ext.ops.norm import Norm, finish_norm_backward, merge_moments
+from monai_ext.ops.select import Choice, choose_backend
 from monai_ext.ops.stage import Stage, Weights
 from tests.ops.contract import STAGES, check_stage, stage_id
 from tests.reference import assert_equal
@@ -36,6 +45,11 @@ def triton_backend(request):
 @pytest.mark.parametrize("stage", STAGES, ids=stage_id)
 def test_eager_contract_in_float64(stage, size):
     check_stage(EagerBackend(torch.float64, CPU), stage, size, 1e-12, outer=len(size) - 1)
+
+
+@pytest.mark.parametrize("stage", STAGES, ids=stage_id)
+def test_eager_contract_in_one_box(stage):
+    check_stage(EagerBackend(torch.float64, CPU), stage, (6, 4, 2) if stage.conv.halves else (5, 2, 3), 1e-12, count=1)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), TYPES)
@@ -77,6 +91,43 @@ def test_triton_stays_accurate_when_the_mean_is_1000_deviations(channels, triton
     check_stage(backend, stage, (3, 6, 4), 2e-4, batch=1, count=1, mean=1000)
 
 
+def test_triton_sums_the_norms_terms_over_many_parts_and_wide_groups(triton_backend):
+    from monai_ext.ops.cuda import operators
+
+    device = triton_backend(torch.float32).device
+    sums, factors = torch.randn(2, 3, 18, 300, device=device), torch.randn(4, 3, 18, device=device)
+    factors[1] = factors[1, :, :2].repeat_interleave(9, 1)  # A group has one deviation.
+    outs = [torch.empty(shape, device=device) for shape in (18, 18, (3, 18), (3, 18))]
+    operators.norm_terms(sums, factors, 2, 77, *outs)
+    assert_equal(outs, finish_norm_backward(Norm(factors.double(), True), 2, 77, sums.double().sum(3)))
+
+
+@pytest.mark.parametrize("changes", [{"up": True}, {"down": True, "out_channels": 4}, {"out_channels": 16}], ids=str)
+def test_a_tape_follows_its_inputs_and_weights(changes, triton_backend, engine_at_any_size, monkeypatch):
+    backend = triton_backend(torch.float32)
+    monkeypatch.setattr(single_block, "choose_backend", lambda *_: Choice(backend, ""))
+    theirs = DiffusionUNetResnetBlock(3, 4, 5, norm_num_groups=2, **changes).to(backend.device)
+    theirs.norm2.bias = theirs.norm2.weight  # At first, one tensor is in two places.
+    ours = accelerate(copy.deepcopy(theirs))
+    boxes.runner_for.cache_clear()
+    with mock.patch.object(tape._Tape, "_play", autospec=True, side_effect=tape._Tape._play) as play:
+        for turn in range(2):
+            inputs = [torch.randn(shape, device=backend.device).requires_grad_() for shape in ((2, 4, 2, 2, 2), (2, 5))]
+            results = []
+            for block in (ours, theirs):
+                torch.manual_seed(turn)
+                for layer in (block.conv1.conv, block.conv2.conv, block.norm1, block.norm2) if turn else ():
+                    layer.bias = nn.Parameter(torch.randn(len(layer.bias) + 1, device=backend.device)[1:])
+                for weight in block.parameters():
+                    nn.init.normal_(weight)
+                out = block(*inputs)
+                grads = torch.autograd.grad(out.sin().sum(), [*inputs, *block.parameters()])
+                with torch.no_grad(), constant_weights() if turn else nullcontext():
+                    results.append([out, block(*inputs), torch.cat([grad.flatten() for grad in grads])])
+            assert_equal(*results)
+            assert play.call_count == 3 * turn
+
+
 def test_triton_indexes_with_64_bits(triton_backend):
     """Two planes that lie 2³¹ elements apart. On a CPU, the memory between them is never touched."""
     backend = triton_backend(torch.float16)
@@ -109,7 +160,9 @@ def test_kernels_that_pass_their_check_are_used(fresh_choice, cuda, monkeypatch)
 
 
 @pytest.mark.parametrize("fault", ["build", "wrong", "idle"])
-@pytest.mark.parametrize("operator", ["norm_factors", "activate", "upsample_backward", "measure", "norm_backward"])
+@pytest.mark.parametrize(
+    "operator", ["norm_factors", "activate", "upsample_backward", "measure", "norm_terms", "norm_backward"]
+)
 def test_a_kernel_that_fails_is_reported_once_and_not_used(operator, fault, fresh_choice, cuda, monkeypatch, recwarn):
     from monai_ext.ops.cuda import check, operators
 

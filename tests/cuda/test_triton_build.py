@@ -68,7 +68,7 @@ def test_kernels_build_without_spills(architecture, dtype, build, tmp_path):
     built = build(architecture)
     launch_as_the_check_does(dtype)
     kernels = {kernel.hash: (aligned, kernel) for aligned, kernel in built}
-    assert len(kernels) == 13  # Six kernels in two forms, and the one for the norm's factors.
+    assert len(kernels) == 14  # Six kernels in two forms, and the two for a norm's factors and its gradient's terms.
     cuobjdump = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
     for aligned, kernel in kernels.values():
         (cubin := tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])

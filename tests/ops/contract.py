@@ -100,6 +100,11 @@ def check_stage(backend, stage, size, tolerance, *, batch=2, count=2, outer=None
             grads += of_norm
 
         assert_equal([out, bare, *grads], [expected, expected - residual, *expected_grads], tolerance)
+        region, borders = footprint_of(kind, boxes(shape[2:], 1)[0], tuple(size))
+        if kind.kernel and region == boxes(size, 1)[0] and count == 1:
+            grads = [*make_kernel(backend, stage, weights, shape).backward_whole(x, borders, norm, grad)]
+            grads += backend.norm_backward_whole_(x, grads[0], norm, stage.groups) if stage.groups else ()
+            assert_equal(grads, expected_grads, tolerance)
         voxels, measured, squares = merge_moments(torch.cat(moments, 3), 3)[..., 0].cpu()
         values = out.cpu().double().flatten(2)
         assert (voxels == values.shape[2]).all()

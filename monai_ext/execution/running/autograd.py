@@ -1,78 +1,100 @@
-"""A stage under autograd. It keeps only its input, and computes the norm and SiLU again on the way back."""
+"""Stages under autograd. Each keeps only its input, and computes the norm and SiLU again on the way back."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from monai_ext.execution.running.boxes import Chunk, GraphRunner
-from monai_ext.execution.running.stages import run_stage
-from monai_ext.ops.geometry import voxels
+from monai_ext.execution.running.stages import FIELDS, Record, grouped, run_stages
+from monai_ext.execution.running.tape import run_taped
+from monai_ext.ops.geometry import Region, voxels
+from monai_ext.ops.memory import is_channels_last
 from monai_ext.ops.norm import Norm, finish_norm_backward, wide, widest
 from monai_ext.ops.stage import Weights, reference
 from monai_ext.parallel.halos import return_halos_
-from monai_ext.utils.torch_compat import is_batched, without_autocast
+from monai_ext.utils.torch_compat import is_batched, take_saved_tensors, without_autocast
 
 
-class DifferentiableStage(torch.autograd.Function):
-    """`run_stage`, with the fields of `Weights` as its last arguments. It returns the result and its moments."""
+class DifferentiableStages(torch.autograd.Function):
+    """`run_stages`, with the fields of each stage's `Weights` as its last arguments."""
 
     @staticmethod
     def forward(
         ctx: Any,
         runner: GraphRunner,
-        activation: int,
+        activations: range,
         moments: Tensor | None,
         residual: Tensor | None,
         x: Tensor,
         *parameters: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
-        weights = Weights(*parameters)
-        result = run_stage(runner, activation, runner.kernel(activation, weights), weights, x, moments, residual)
+        work = partial(_forward, runner, activations)
+        out, moments, regions, *kept = run_taped(
+            runner, ("forward", activations), work, [x, moments, residual], parameters
+        )
+        kept[len(activations)] = x  # Not an alias, which gradients of gradients couldn't follow.
         ctx.runner = runner
-        ctx.activation = activation
-        ctx.norm = result.norm
-        ctx.halo_regions = [halo.region for halo in result.halos]
-        ctx.save_for_backward(x, *weights, *(halo.tensor for halo in result.halos))
+        ctx.activations = activations
+        ctx.regions = regions
+        ctx.save_for_backward(*parameters, *kept)
         ctx.set_materialize_grads(False)
-        if result.moments is not None:
-            ctx.mark_non_differentiable(result.moments)
-        return result.tensor, result.moments
+        if moments is not None:
+            ctx.mark_non_differentiable(moments)
+        return out, moments
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        x, *saved = ctx.saved_tensors
-        count = len(Weights._fields)
-        weights = Weights(*saved[:count])
-        for_residual, *needs = ctx.needs_input_grad[3:]
+        runner, activations = ctx.runner, ctx.activations
+        needs = ctx.needs_input_grad[4:]
+        volumes = take_saved_tensors(ctx)
+        small = volumes[: (FIELDS + 1) * len(activations)]
+        del volumes[: len(small)]
         with without_autocast():
             if torch.is_grad_enabled() or is_batched(grad):
-                grads = _backward_by_autograd(ctx.runner, ctx.activation, x, weights, grad, needs)
+                tensors = volumes[0], *small[: -len(activations)]
+                grads = _backward_by_autograd(runner, activations, tensors, grad, needs)
             else:
-                halos = list(map(Chunk, saved[count:], ctx.halo_regions))
-                grads = _backward(ctx.runner, ctx.activation, x, halos, weights, ctx.norm, grad, needs)
-        wanted = (part if need else None for part, need in zip(grads, needs, strict=True))
-        return None, None, None, grad if for_residual else None, *wanted
+                volumes.append(grad)
+                work = partial(_backward, runner, activations, ctx.regions, needs)
+                grads = run_taped(runner, (activations, needs), work, volumes, small)
+        return None, None, None, grad if ctx.needs_input_grad[3] else None, *grads
+
+
+def _forward(runner: GraphRunner, activations: range, inputs: list[Any], parameters: Sequence[Any]) -> list[Any]:
+    """The result and its moments, the regions of each stage's halos, each norm's factors, and the volumes to keep."""
+    records: list[Record] = []
+    value = run_stages(runner, activations, inputs, parameters, None, records)
+    regions = [[halo.region for halo in halos] for _, _, halos in records]
+    factors = [None if norm is None else norm.factors for _, norm, _ in records]
+    volumes = [volume for x, _, halos in records for volume in (x, *[halo.tensor for halo in halos])]
+    return [*value, regions, *factors, *volumes]
 
 
 def _backward_by_autograd(
-    runner: GraphRunner, activation: int, x: Tensor, weights: Weights, grad: Tensor, needs: Sequence[bool]
-) -> list[Tensor | None]:
+    runner: GraphRunner, activations: range, tensors: Sequence[Tensor | None], grad: Tensor, needs: Sequence[bool]
+) -> Sequence[Tensor | None]:
     """Differentiate the reference, for gradients that will be differentiated again or that come in a batch."""
     if runner.ranks is not None:
         raise RuntimeError("create_graph=True and is_grads_batched=True don't work with a spatial_group.")
     create_graph = torch.is_grad_enabled()
+    dtype = runner.backend.dtype
     with torch.enable_grad():
-        # Views, or a weight that an earlier stage used too would get that stage's gradient here as well.
-        inputs: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in (x, *weights)]
-        dtype = runner.backend.dtype
-        out = reference(runner.graph.stage(activation), inputs[0].to(wide(dtype)), Weights(*inputs[1:])).to(dtype)
+        # Views, or a weight that an earlier block used too would get that block's gradient here as well.
+        inputs: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
+        values: dict[int | None, Tensor] = {runner.steps[activations.start].source: inputs[0]}
+        for activation, weights in zip(activations, grouped(inputs[1:]), strict=True):
+            stage, source, residual, *_ = runner.steps[activation]
+            out = reference(stage, values[source].to(wide(dtype)), weights, values.get(residual)).to(dtype)
+            values[activation] = out
     wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
     grads = iter(torch.autograd.grad(out, wanted, grad, create_graph=create_graph) if wanted else ())
     return [next(grads) if need else None for need in needs]
@@ -80,32 +102,110 @@ def _backward_by_autograd(
 
 def _backward(
     runner: GraphRunner,
+    activations: range,
+    regions: Sequence[list[Region]],
+    needs: Sequence[bool],
+    volumes: list[Tensor],
+    small: Sequence[Any],
+) -> list[Tensor | None]:
+    """The gradients of the first stage's input and of all weights.
+
+    `volumes` has what `_forward` kept and then the result's gradient. `small` has the weights and then the factors.
+    """
+    weights = grouped(small[: -len(activations)])
+    factors = small[-len(activations) :]
+    start = runner.steps[activations.start].source
+    needs_of = grouped(needs[1:])
+    wanted: set[int | None] = {start} if needs[0] else set()
+    for activation, own in zip(activations, needs_of, strict=True):
+        step = runner.steps[activation]
+        if any(own) or step.source in wanted or step.residual in wanted:
+            wanted.add(activation)
+
+    grads: dict[Any, Tensor] = {activations[-1]: volumes.pop()}
+    found: list[Sequence[Tensor | None]] = [Weights()] * len(activations)
+    for index in reversed(range(len(activations))):
+        activation = activations[index]
+        stage, source, residual, borders, *_ = runner.steps[activation]
+        norm = None if factors[index] is None else Norm(factors[index], stage.silu)
+        halos = [Chunk(volumes.pop(), region) for region in regions[index][::-1]][::-1]
+        x = volumes.pop()
+        if activation not in grads:
+            continue
+        grad = grads.pop(activation)
+        if residual in wanted:
+            grads[residual] = grads[residual] + grad if residual in grads else grad
+        for_x = source in wanted
+        if not (for_x or any(needs_of[index])):
+            continue
+        backward = _backward_in_boxes if borders is None else _backward_whole
+        grad, *found[index] = backward(runner, activation, x, halos, weights[index], norm, grad, for_x, needs_of[index])
+        if for_x:
+            grads[source] = grad.add_(grads[source]) if source in grads else grad
+    return [grads.get(start), *chain(*found)]
+
+
+def _backward_whole(
+    runner: GraphRunner,
     activation: int,
     x: Tensor,
     halos: list[Chunk],
     weights: Weights,
     norm: Norm | None,
     grad: Tensor,
-    needs: Sequence[bool],
-) -> list[Tensor | None]:
-    """The gradients of `x` and of the weights. The latter are summed over the ranks before autograd sees them."""
+    for_x: bool,
+    needs: Weights,
+) -> list[Any]:
+    """`_backward_in_boxes` for a stage that is one box, so that nothing is cut or joined."""
+    backend = runner.backend
+    stage, _, _, borders, *_ = runner.steps[activation]
+    assert borders is not None
+    if grad.dtype != backend.dtype or not is_channels_last(grad):
+        grad = backend.empty(grad.shape).copy_(grad)
+    grads: list[Any] = [None] * (1 + FIELDS)
+    kernel = runner.kernel(activation, weights)
+    if not (for_x or any(needs[2:])):
+        kernel.backward_weights(x, borders, norm, grad)
+        grads[1:3] = kernel.weight_gradients()
+        return grads
+    if needs.weight or needs.bias:
+        grads[:3] = kernel.backward_whole(x, borders, norm, grad)
+    else:
+        grads[0] = kernel.backward_input(grad, borders, x.shape, None)
+    del kernel
+    if norm is not None:
+        grads[3:5] = backend.norm_backward_whole_(x, grads[0], norm, stage.groups)
+    if needs.embedding:
+        grads[5] = grads[0].sum(list(range(2, x.ndim)), dtype=wide(backend.dtype))
+    return grads
+
+
+def _backward_in_boxes(
+    runner: GraphRunner,
+    activation: int,
+    x: Tensor,
+    halos: list[Chunk],
+    weights: Weights,
+    norm: Norm | None,
+    grad: Tensor,
+    for_x: bool,
+    needs: Weights,
+) -> list[Any]:
+    """The gradients of a stage's input and of its weights. The latter are summed over the ranks."""
     graph = runner.graph
     backend = runner.backend
     ranks = runner.ranks
     source = graph.node(activation).input
-    needed = {name for name, need in zip(("x", *Weights._fields), needs, strict=True) if need}
-    for_conv = bool(needed & {"weight", "bias"})
-    for_input = bool(needed & {"x", "embedding"})  # The embedding's gradient is the sum of the input's.
-    for_norm = bool(needed & {"norm_weight", "norm_bias"})
+    for_conv = needs.weight or needs.bias
+    for_input = bool(for_x or needs.embedding)  # The embedding's gradient is the sum of the input's.
+    for_norm = needs.norm_weight or needs.norm_bias
     own = Chunk(x, runner.shards[source])
     grad_out = Chunk(grad, runner.shards[activation])
     boxes = runner.shard_boxes(activation, bool(halos))
     footprints = [runner.footprint(activation, box) for box in boxes]
 
-    # With one box that reads all of x, the back end's result is the gradient, and nothing has to be added up.
-    whole = [footprint for footprint, _ in footprints] == [own.region]
     grad_parts: list[Chunk] = []
-    if (for_input or for_norm) and not whole:
+    if for_input or for_norm:
         grad_parts = [runner.zeros(source, part.region) for part in (own, *halos)]
     kernel = runner.kernel(activation, weights)
     for box, (footprint, borders) in zip(boxes, footprints, strict=True):
@@ -113,9 +213,7 @@ def _backward(
         shape = runner.shape(source, footprint)
         if for_conv:
             kernel.backward_weights(runner.read([own, *halos], footprint), borders, norm, piece)
-        if (for_input or for_norm) and whole:
-            grad_parts = [Chunk(kernel.backward_input(piece, borders, shape, None), footprint)]
-        elif grad_parts and own.common(footprint) == footprint:
+        if grad_parts and own.common(footprint) == footprint:
             kernel.backward_input(piece, borders, shape, grad_parts[0].view(footprint))
         elif grad_parts:
             result = Chunk(kernel.backward_input(piece, borders, shape, None), footprint)
@@ -140,7 +238,7 @@ def _backward(
         grads["norm_weight"], grads["norm_bias"] = _norm_backward_(
             runner, activation, norm, own, grad_parts[0], for_input
         )
-    if "embedding" in needed:
+    if needs.embedding:
         total = grad_parts[0].tensor.sum(list(range(2, x.ndim)), dtype=wide(backend.dtype))
         grads["embedding"] = total if ranks is None else ranks.sum(total)
     return [grad_parts[0].tensor if grad_parts else None, *Weights(**grads)]
@@ -167,8 +265,6 @@ def _norm_backward_(
 
 def _total(runner: GraphRunner, norm: Norm, parts: list[Tensor]) -> Tensor:
     """The sum of the results of `Backend.norm_sums_` over this rank's boxes, and over the ranks."""
-    if runner.ranks is None and len(parts) == 1:
-        return parts[0]
     total = norm.scale.new_zeros((2, *norm.scale.shape), dtype=widest(runner.backend.device))
     for part in parts:
         total += part

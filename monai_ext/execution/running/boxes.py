@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -67,6 +67,28 @@ def has_thin_ends(graph: Graph, activation: int, box: Sequence[int]) -> bool:
     return box[graph.dim] > 2 * TILE and footprint > CHEAP_COPY_ELEMENTS
 
 
+class Step(NamedTuple):
+    """All that can be decided about a stage from its input's shape.
+
+    Attributes:
+        stage: what it computes.
+        source: the activation that it reads.
+        residual: the activation that it adds, if any.
+        borders: of its only box, if that reads all of the input and the result may have any layout. Otherwise None.
+        shape: of the largest shard of its result.
+        is_measured: whether a norm reads its result.
+        freed: the activations that nothing reads after it.
+    """
+
+    stage: Stage
+    source: int
+    residual: int | None
+    borders: Borders | None
+    shape: tuple[int, ...]
+    is_measured: bool
+    freed: list[int]
+
+
 class GraphRunner:
     """This process at work on its shard of a graph.
 
@@ -91,14 +113,28 @@ class GraphRunner:
         self._shard_boxes: dict[tuple[int, int, bool], list[Region]] = {}
 
     @cached_property
-    def whole_borders(self) -> list[Borders | None]:
-        """For each activation that is one box, reads all of its input and may have any layout: that box's borders."""
-        found: list[Borders | None] = [None] * (self.graph.output + 1)
-        for activation, node in enumerate(self.graph.nodes[: -1 if self.last else None], 1):
-            if self.ranks is None and isinstance(node.operation, Stage) and len(self.shard_boxes(activation)) == 1:
-                footprint, borders = self.footprint(activation, self.shards[activation])
-                found[activation] = borders if footprint == self.shards[node.input] else None
-        return found
+    def steps(self) -> dict[int, Step]:
+        """For each activation that a stage computes, how it does that."""
+        graph = self.graph
+        steps = {}
+        for activation, (stage, source, residual) in enumerate(graph.nodes, 1):
+            if isinstance(stage, Stage):
+                result = graph.largest_shards[activation], activation in graph.measured, graph.freed_after[activation]
+                steps[activation] = Step(stage, source, residual, self._whole_borders(activation), *result)
+        return steps
+
+    @cached_property
+    def tapes(self) -> dict[Any, Any] | None:
+        """For `run_taped`. It is None unless the back end allows tapes, and each stage is one box."""
+        is_whole = all(step.borders is not None for step in self.steps.values())
+        return {} if is_whole and self.backend.allows_tapes else None
+
+    def _whole_borders(self, activation: int) -> Borders | None:
+        leaves_the_network = self.last and activation == self.graph.output
+        if self.ranks is not None or leaves_the_network or len(self.shard_boxes(activation)) != 1:
+            return None
+        footprint, borders = self.footprint(activation, self.shards[activation])
+        return borders if footprint == self.shards[self.graph.node(activation).input] else None
 
     def shape(self, activation: int, region: Region) -> tuple[int, ...]:
         return *self.graph.shapes[activation][:2], *map(len, region)
@@ -118,7 +154,8 @@ class GraphRunner:
         return Chunk(backend.empty(shape), self.shards[activation])
 
     def kernel(self, activation: int, weights: Weights) -> Kernel:
-        return make_kernel(self.backend, self.graph.stage(activation), weights, self.graph.largest_shards[activation])
+        step = self.steps[activation]
+        return make_kernel(self.backend, step.stage, weights, step.shape)
 
     def kernel_bytes(self, activation: int) -> int:
         """What a stage's kernel holds from one call to the next."""
@@ -133,7 +170,7 @@ class GraphRunner:
 
     def norm(self, activation: int, weights: Weights, moments: Tensor | None) -> Norm | None:
         """What comes before a stage's convolution, given the moments of its input if it has a norm."""
-        stage = self.graph.stage(activation)
+        stage = self.steps[activation].stage
         backend = self.backend
         if stage.groups:
             assert moments is not None

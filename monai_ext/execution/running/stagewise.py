@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
 
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from monai_ext.execution.graph import Attention
 from monai_ext.execution.running.attention import attend
-from monai_ext.execution.running.autograd import DifferentiableStage
+from monai_ext.execution.running.autograd import DifferentiableStages
 from monai_ext.execution.running.boxes import GraphRunner
-from monai_ext.execution.running.stages import run_stage
+from monai_ext.execution.running.stages import Value, run_stages
+from monai_ext.execution.running.tape import run_taped
 from monai_ext.ops.backend import Kernel
 from monai_ext.ops.memory import is_channels_last
 from monai_ext.ops.stage import Weights
 from monai_ext.utils.torch_compat import without_autocast
 
-Value = tuple[Tensor, Tensor | None]
-"""An activation, with its moments if they are known."""
+# One autograd function for a whole block saves the host's time, but holds the result's gradient until it ends.
+_JOINED_BYTES = 1 << 26
 
 
 def run_stagewise(
@@ -44,22 +47,28 @@ def run_stagewise(
     if x.dtype != runner.backend.dtype or not is_channels_last(x):  # Once, instead of for each box that reads it.
         x = runner.backend.empty(x.shape).copy_(x)
 
-    def compute(activation: int, x: Tensor, moments: Tensor | None, residual: Tensor | None) -> Value:
-        own = weights[activation - 1]
-        if isinstance(graph.node(activation).operation, Attention):
-            return attend(runner, activation, x, residual), None
+    def compute(activations: range, x: Tensor, moments: Tensor | None, residual: Tensor | None) -> Any:
+        parameters = [*chain(*weights[activations.start - 1 : activations.stop - 1])]
         if with_gradients:
-            return DifferentiableStage.apply(runner, activation, moments, residual, x, *own)
-        kernel = (kernels and kernels[activation - 1]) or runner.kernel(activation, own)
-        return run_stage(runner, activation, kernel, own, x, moments, residual)[:2]
+            return DifferentiableStages.apply(runner, activations, moments, residual, x, *parameters)
+        if kernels is not None:
+            return run_stages(runner, activations, [x, moments, residual], parameters, kernels)
+        work = partial(run_stages, runner, activations)
+        return run_taped(runner, activations, work, [x, moments, residual], parameters)
 
     def run_segment(activations: range, x: Tensor, moments: Tensor | None) -> Value:
-        values = {activations.start - 1: (x, moments)}
         with without_autocast():  # The back end has autocast's type already.
+            is_small = graph.elements(activations[-1]) * runner.backend.dtype.itemsize < _JOINED_BYTES
+            if all(map(runner.steps.__contains__, activations)) and (is_small or not with_gradients):
+                return compute(activations, x, moments, None)
+            values = {activations.start - 1: (x, moments)}
             for activation in activations:
                 node = graph.node(activation)
                 residual = None if node.residual is None else values[node.residual][0]
-                values[activation] = compute(activation, *values[node.input], residual)
+                if activation in runner.steps:
+                    values[activation] = compute(range(activation, activation + 1), *values[node.input], residual)
+                else:
+                    values[activation] = attend(runner, activation, values[node.input][0], residual), None
                 for source in graph.freed_after[activation]:
                     del values[source]
         return values[activations[-1]]

@@ -135,7 +135,8 @@ class Lowering:
         return len(self.nodes)
 
 
-def _weight_and_bias(layer: nn.Module | None) -> tuple[Any, Any]:
+def weight_and_bias(layer: nn.Module | None) -> tuple[Any, Any]:
+    """As the layer's attributes, which are slower to read."""
     if layer is None:
         return None, None
     parameters = own_parameters(layer)
@@ -145,10 +146,10 @@ def _weight_and_bias(layer: nn.Module | None) -> tuple[Any, Any]:
 
 
 def _read_stage(conv: Any, norm: Any, embedding: Callable[..., Tensor] | None, *arguments: Any) -> Weights:
-    return Weights(*_weight_and_bias(conv), *_weight_and_bias(norm), embedding and embedding(*arguments))
+    return Weights(*weight_and_bias(conv), *weight_and_bias(norm), embedding and embedding(*arguments))
 
 
 def _read_linears(layers: list[Any], norm: Any, dims: int) -> Weights:
-    weights, biases = zip(*map(_weight_and_bias, layers), strict=True)
+    weights, biases = zip(*map(weight_and_bias, layers), strict=True)
     weight, bias = (torch.cat(parts) if len(parts) > 1 else parts[0] for parts in (weights, biases))
-    return Weights(weight.view(*weight.shape, *[1] * dims), bias, *_weight_and_bias(norm))
+    return Weights(weight.view(*weight.shape, *[1] * dims), bias, *weight_and_bias(norm))

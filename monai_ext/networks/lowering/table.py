@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import torch.nn.functional as F
 from monai.networks.blocks import ADN, Convolution, SpatialAttentionBlock, Swish, Upsample
 from monai.networks.nets.autoencoderkl import AEKLDownsample, AEKLResBlock, AsymmetricPad
 from monai.networks.nets.controlnet import ControlNetConditioningEmbedding
 from monai.networks.nets.diffusion_model_unet import DiffusionUnetDownsample, DiffusionUNetResnetBlock, WrappedUpsample
-from torch import Tensor, nn
+from torch import nn
 
 from monai_ext.networks.blocks import MaisiAttentionBlock, MaisiResample, MaisiResBlock
 from monai_ext.networks.layers import MaisiConvolution
 from monai_ext.networks.lowering.builder import Lowering
+from monai_ext.networks.lowering.time_embedding import project_time
 from monai_ext.networks.lowering.unmodified import class_of, remember
 from monai_ext.ops.geometry import DOWN, POINT, SAME, Conv
 
@@ -117,11 +118,7 @@ def _residual_with_time(block: Lowering) -> None:
         h = block.stage(SAME, "conv1", norm="norm1", silu=True)
         x = 0
 
-    projection = block.layer("time_emb_proj")
-
-    def time(embedding: Tensor) -> Tensor:  # That layer is small, so it is called as it is.
-        return projection(F.silu(embedding))
-
+    time = partial(project_time, block.layer("time_emb_proj"))
     skip = _shortcut(block, "skip_connection", x)
     block.stage(SAME, "conv2", h, norm="norm2", silu=True, residual=skip, embedding=time)
 

@@ -49,6 +49,18 @@ def methods_of(layer: nn.Module) -> list[tuple[type, str, Any]]:
     return [(class_of(layer), name, original) for name, original in _METHODS.get(class_of(layer), ())]
 
 
+def has_own_forward(cls: Any) -> bool:
+    """Whether nobody has patched the class's `forward`."""
+    return ("forward", cls.forward) in _METHODS[cls]
+
+
+def is_plain(layer: Any, cls: type) -> bool:
+    """Whether calling this layer does what `cls` was written to do with its own weights, and nothing else."""
+    if plain_class(layer) is not cls or has_hooks(layer) or "forward" in layer.__dict__ or not has_own_forward(cls):
+        return False
+    return all(map(_is_ordinary, [weight for weight in own_parameters(layer).values() if weight is not None]))
+
+
 class Inspection:
     """Looks at the layers of one block. Each method says whether a layer is unmodified.
 

@@ -15,16 +15,18 @@ from monai_ext.utils.torch_compat import in_fake_mode
 
 def choose_gpu_backend(dtype: torch.dtype, device: torch.device, spatial_dims: int) -> tuple[GpuBackend, str]:
     """The back end with Triton's kernels if they work here, otherwise the eager one; and the reason."""
-    eager = EagerBackend(dtype, device)
     if device.type != "cuda" or dtype == torch.float64 or spatial_dims != 3:
-        return eager, "Triton's kernels are for 3D volumes in 16 or 32 bits on CUDA"
-    fused, reason = _import_triton()
-    if fused is None:
-        return eager, reason
+        return EagerBackend(dtype, device), "Triton's kernels are for 3D volumes in 16 or 32 bits on CUDA"
+    cls, reason = _import_triton()
+    if cls is None:
+        return EagerBackend(dtype, device), reason
+    fused = cls(dtype, device)
     if in_fake_mode():  # Fake tensors have no values to check.
-        return fused(dtype, device), reason
-    failure = find_failure(fused(dtype, device))
-    return (eager, failure) if failure else (fused(dtype, device), f"{reason}, and its kernels passed their check")
+        return fused, reason
+    failure = find_failure(fused)
+    return (
+        (EagerBackend(dtype, device), failure) if failure else (fused, f"{reason}, and its kernels passed their check")
+    )
 
 
 @cache

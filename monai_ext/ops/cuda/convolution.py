@@ -20,6 +20,9 @@ from monai_ext.ops.stage import Stage
 
 # A box fills the device many times over, and stays far below the 2³¹ elements at which convolutions break.
 _BOX_ELEMENTS = 1 << 27
+# One call for all three gradients saves the host's time, but holds one more activation. So it is for the smaller ones.
+_ONE_CALL_ELEMENTS = 1 << 25
+_convolution_backward = torch.ops.aten.convolution_backward.default
 
 
 def upsampled_shape(shape: Sequence[int], borders: Borders) -> tuple[int, ...]:
@@ -101,15 +104,19 @@ class GpuBackend(Backend):
 
 
 class GpuKernel(Kernel):
-    """Convolutions are PyTorch's own operators, so cuDNN chooses their algorithms, and profilers see them."""
+    """Convolutions are PyTorch's own operators, so cuDNN chooses their algorithms, and profilers see them.
+
+    Attributes:
+        weight: as cuDNN takes it. Another kernel that is given this has nothing to convert.
+    """
 
     def __init__(self, backend: GpuBackend, stage: Stage, weight: Tensor, bias: Tensor) -> None:
         self._backend = backend
         self._conv = stage.conv
         if weight.ndim == 5:
-            self._weight = weight.to(backend.dtype, copy=True, memory_format=torch.channels_last_3d)
+            self.weight = weight.to(backend.dtype, memory_format=torch.channels_last_3d)
         else:
-            self._weight = backend.empty(weight.shape).copy_(weight)
+            self.weight = backend.empty(weight.shape).copy_(weight)
         self._bias = as_wide(bias, backend.dtype)
         self._grads: list[Tensor] = []
 
@@ -139,20 +146,15 @@ class GpuKernel(Kernel):
 
     def backward_input(self, grad: Tensor, borders: Borders, shape: Sequence[int], into: Tensor | None) -> Tensor:
         call = _call_for(self._conv, borders)
-        result = torch.convolution(self._dense(grad, call.grad_pads, None), self._weight, None, *call.adjoint)
-        result = _channels_last(result)
-        if self._conv.upsamples:
-            result = self._backend.upsample_backward(result, borders, self._conv.far_weight, shape)
-        else:
-            result = interior(result, call.pads)
+        result = torch.convolution(self._dense(grad, call.grad_pads, None), self.weight, None, *call.adjoint)
+        result = self._to_footprint(result, borders, call, shape)
         return result if into is None else into.add_(result)
 
     def backward_weights(self, footprint: Tensor, borders: Borders, norm: Norm | None, grad: Tensor) -> None:
         call = _call_for(self._conv, borders)
         x = self._input(footprint, borders, call, norm)
         dense = self._dense(grad, call.grad_pads, None)
-        backward = torch.ops.aten.convolution_backward.default
-        _, of_weight, _ = backward(dense, x, self._weight, None, *call.arguments, (False, True, False))
+        _, of_weight, _ = _convolution_backward(dense, x, self.weight, None, *call.arguments, (False, True, False))
         dtype = wide(grad.dtype)
         of_bias = grad.sum([0, *range(2, grad.ndim)], dtype=dtype)
         if self._grads:
@@ -164,10 +166,25 @@ class GpuKernel(Kernel):
     def weight_gradients(self) -> tuple[Tensor, Tensor]:
         return self._grads[0], self._grads[1]
 
+    def backward_whole(self, x: Tensor, borders: Borders, norm: Norm | None, grad: Tensor) -> Sequence[Tensor]:
+        if max(x.numel(), grad.numel()) > _ONE_CALL_ELEMENTS:
+            return super().backward_whole(x, borders, norm, grad)
+        call = _call_for(self._conv, borders)
+        tensors = self._dense(grad, call.grad_pads, None), self._input(x, borders, call, norm), self.weight
+        result, of_weight, of_bias = _convolution_backward(*tensors, self._bias.shape, *call.arguments, (True,) * 3)
+        of_weight = of_weight.to(self._bias.dtype, memory_format=torch.contiguous_format)
+        return self._to_footprint(result, borders, call, x.shape), of_weight, of_bias
+
+    def _to_footprint(self, grad: Tensor, borders: Borders, call: _Call, shape: Sequence[int]) -> Tensor:
+        """Take the gradient of what `_input` makes back through its upsampling or its padding."""
+        if self._conv.upsamples:
+            return self._backend.upsample_backward(_channels_last(grad), borders, self._conv.far_weight, shape)
+        return interior(_channels_last(grad), call.pads)
+
     def _convolve(self, footprint: Tensor, borders: Borders, norm: Norm | None) -> Tensor:
         call = _call_for(self._conv, borders)
         x = self._input(footprint, borders, call, norm)
-        return _channels_last(torch.convolution(x, self._weight, None, *call.arguments))
+        return _channels_last(torch.convolution(x, self.weight, None, *call.arguments))
 
     def _input(self, footprint: Tensor, borders: Borders, call: _Call, norm: Norm | None) -> Tensor:
         if not self._conv.upsamples:
@@ -183,4 +200,6 @@ class GpuKernel(Kernel):
 
 def _channels_last(y: Tensor) -> Tensor:
     """cuDNN answers in the layout that it is asked in. Where it is switched off or absent, PyTorch may not."""
+    if y.ndim == 5:
+        return y.contiguous(memory_format=torch.channels_last_3d)
     return y if is_channels_last(y) else empty(y.shape, y.dtype, y.device).copy_(y)

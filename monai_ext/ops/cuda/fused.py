@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -26,12 +27,15 @@ class TritonBackend(GpuBackend):
     """For volumes with three spatial axes, in float32, float16 or bfloat16."""
 
     name = "cuDNN with Triton's kernels"
+    allows_tapes = True
 
     def norm(self, stage: Stage, weights: Weights, moments: Tensor) -> Norm:
         _, batch, channels, _ = moments.shape
         factors = torch.empty(4, batch, channels, dtype=torch.float32, device=self.device)
-        inputs = [tensor if tensor is None else tensor.float().contiguous() for tensor in (moments, *weights[2:])]
-        operators.norm_factors(*inputs, stage.groups, stage.eps, factors)
+        if moments.dtype != torch.float32 or not moments.is_contiguous():
+            moments = moments.float().contiguous()
+        inputs = [tensor if tensor is None else tensor.float().contiguous() for tensor in weights[2:]]
+        operators.norm_factors(moments, *inputs, stage.groups, stage.eps, factors)
         return Norm(factors, stage.silu)
 
     def activate(self, x: Tensor, pads: Borders, norm: Norm | None) -> Tensor:
@@ -66,6 +70,19 @@ class TritonBackend(GpuBackend):
 
     def norm_backward_(self, x: Tensor, grad: Tensor, norm: Norm, offset: Tensor, slope: Tensor) -> None:
         operators.norm_backward(x, grad, *norm, offset, slope)
+
+    def norm_backward_whole_(self, x: Tensor, grad: Tensor, norm: Norm, groups: int) -> Sequence[Tensor | None]:
+        if not groups:
+            return super().norm_backward_whole_(x, grad, norm, groups)
+        shape = x.shape
+        sums = self._sums(2, shape)
+        operators.norm_sums(x, grad, *norm, sums)
+        of_weight = sums.new_empty(shape[1])
+        offset = sums.new_empty(shape[:2])
+        outs = [of_weight, torch.empty_like(of_weight), offset, torch.empty_like(offset)]
+        operators.norm_terms(sums, norm.factors, groups, math.prod(shape[2:]), *outs)
+        operators.norm_backward(x, grad, *norm, *outs[2:])
+        return outs[:2]
 
     def _sums(self, count: int, shape: torch.Size) -> Tensor:
         """Room for `count` numbers from each program of a kernel that sums over a volume of this shape."""

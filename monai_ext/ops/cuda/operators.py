@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from monai_ext.ops.cuda import triton_kernels as kernels
 from monai_ext.ops.geometry import ceil_div
@@ -24,6 +25,7 @@ _SUMMING_PROGRAMS = 1024
 _TILES_PER_PROGRAM = 4
 _ALIGNMENT = 16
 _MOMENTS_BLOCK = 1024
+_SUMS_TILE = 4, 256
 
 _library = torch.library.Library("monai_ext", "FRAGMENT")
 _binaries: dict[tuple, Any] = {}
@@ -48,6 +50,7 @@ def compiled(kernel: Callable, aligned: bool) -> Any:
     """The kernel, told not to be compiled again for other values. Only the wide form knows of alignment."""
     parameters = inspect.signature(kernel).parameters
     known = {name for name, p in parameters.items() if name == "channels" or p.annotation is triton.language.tensor}
+    known.discard("bias")  # A weight may lie anywhere, and elsewhere in the next pass that plays a tape.
     varying = [name for name in parameters if not name.isupper() and not (aligned and name in known)]
     return triton.jit(kernel, do_not_specialize=varying)
 
@@ -61,21 +64,25 @@ def summing_programs(shape: torch.Size) -> int:
     return max(min(tiles * NARROW.rows // (form.rows * _TILES_PER_PROGRAM), tiles, _SUMMING_PROGRAMS // others), 1)
 
 
-def _start(kernel: Callable, aligned: bool, grid: tuple[int, int, int], arguments: Sequence[Any]) -> None:
+def _start(kernel: Callable, aligned: bool, grid: tuple[int, int, int], *arguments: Any) -> None:
     """Launch a kernel whose first argument tells the device and the type."""
     first = arguments[0]
+    if has_torch_function_unary(first):  # A tape notes the launch as one call.
+        return handle_torch_function(_start, (first,), kernel, aligned, grid, *arguments)
     device = first.get_device()
     if first.is_cuda and device != torch.cuda.current_device():
         with torch.cuda.device(device):
-            return _start(kernel, aligned, grid, arguments)
+            return _start(kernel, aligned, grid, *arguments)
     # Nothing else decides which binary runs, so Triton need not look through the arguments for it at every launch.
     key = kernel, aligned, first.dtype, device
-    binary = None if torch.version.hip else _binaries.get(key)  # For AMD's GPUs, a tensor's size decides too.
-    if binary is None:
-        _binaries[key] = compiled(kernel, aligned)[grid](*arguments, enable_fp_fusion=True)
-    else:  # As `binary[grid](*arguments)`, less the hooks for Triton's profiler, which cost more than the rest.
-        stream = triton.runtime.driver.active.get_current_stream(device)
-        binary.run(*grid, stream, binary.function, binary.packed_metadata, None, None, None, *arguments)
+    known = _binaries.get(key)
+    if known is not None:  # As `binary[grid](*arguments)`, less the profiler's hooks, which cost more than the rest.
+        run, stream_of, fixed = known
+        return run(*grid, stream_of(device), *fixed, *arguments)
+    binary = compiled(kernel, aligned)[grid](*arguments, enable_fp_fusion=True)
+    if binary is not None and not torch.version.hip:  # For AMD's GPUs, a tensor's size decides too.
+        fixed = binary.function, binary.packed_metadata, None, None, None
+        _binaries[key] = binary.run, triton.runtime.driver.active.get_current_stream, fixed
     return None
 
 
@@ -97,11 +104,11 @@ def _launch(
             previous, passed = volume, (volume, sn // channels, sx // channels, sy // channels, sz // channels)
             low_bits |= volume.data_ptr()
         arguments += passed
-    for tensor in tensors:
+    for tensor in tensors[kernel is kernels.finish :]:  # Its first one is the bias.
         low_bits |= tensor.data_ptr()
     rows, columns, aligned = NARROW if low_bits % _ALIGNMENT else WIDE
     grid = programs or ceil_div(nx * ny * nz, rows), ceil_div(channels, columns), batch
-    _start(kernel, aligned, grid, (*arguments, *tensors, *numbers, nx, ny, nz, channels, rows, columns))
+    _start(kernel, aligned, grid, *arguments, *tensors, *numbers, nx, ny, nz, channels, rows, columns)
 
 
 def _operator(*mutated: str) -> Callable[[Callable], Callable]:
@@ -131,7 +138,25 @@ def norm_factors(
     _, batch, channels, parts = moments.shape
     tensors = moments, weight, bias, bias if embedding is None else embedding, out
     numbers = int(embedding is not None), groups, channels // groups, parts, float(eps), _MOMENTS_BLOCK
-    _start(kernels.norm_factors, False, (batch * groups, 1, 1), (*tensors, *numbers))
+    _start(kernels.norm_factors, False, (batch * groups, 1, 1), *tensors, *numbers)
+
+
+@_operator("of_weight", "of_bias", "offset", "slope")
+def norm_terms(
+    sums: Tensor,
+    factors: Tensor,
+    groups: int,
+    voxels: int,
+    of_weight: Tensor,
+    of_bias: Tensor,
+    offset: Tensor,
+    slope: Tensor,
+) -> None:
+    _, batch, channels, parts = sums.shape
+    numbers = batch, channels // groups, parts, groups / (channels * voxels), *_SUMS_TILE
+    _start(
+        kernels.norm_terms, False, (groups, batch + 1, 1), sums, factors, of_weight, of_bias, offset, slope, *numbers
+    )
 
 
 @_operator("out")

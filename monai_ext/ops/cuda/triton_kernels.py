@@ -105,13 +105,29 @@ def _group_tile(
     return tl.load(place, mask=exists, other=0.0), means, tl.load(place + 2 * spacing, mask=exists, other=0.0)
 
 
+@triton.jit
+def _channel_sums(
+    sums: tl.tensor, place: tl.tensor, exists: tl.tensor, spacing: tl.int32, parts: tl.int32, BLOCK: tl.constexpr
+) -> tuple:
+    """Both totals of `sums`, which is `[2, N, C, parts]`, for a few places in `[N, C]`."""
+    plain = tl.zeros([place.shape[0], BLOCK], tl.float32)
+    centred = tl.zeros([place.shape[0], BLOCK], tl.float32)
+    for start in range(0, parts, BLOCK):
+        part = start + tl.arange(0, BLOCK)[None, :]
+        first = sums + place[:, None].to(tl.int64) * parts + part
+        mask = exists[:, None] & (part < parts)
+        plain += tl.load(first, mask=mask, other=0.0)
+        centred += tl.load(first + spacing.to(tl.int64) * parts, mask=mask, other=0.0)
+    return tl.sum(plain, 1), tl.sum(centred, 1)
+
+
 # The kernels follow. `monai_ext.ops.cuda.operators` compiles them.
 # fmt: off
 def norm_factors(
     moments: tl.tensor, weight: tl.tensor, bias: tl.tensor, embedding: tl.tensor, out: tl.tensor,
     has_embedding: tl.int32, groups: tl.int32, width: tl.int32, parts: tl.int32, eps: tl.float32, BLOCK: tl.constexpr,
 ) -> None:
-    """As `monai_ext.ops.norm.norm_factors`. It alone reads no volume, and has a program for each sample and group."""
+    """As `monai_ext.ops.norm.norm_factors`. It reads no volume, and has a program for each sample and group."""
     counts = tl.zeros([BLOCK], tl.float32)
     sums = tl.zeros([BLOCK], tl.float32)
     for start in range(0, width * parts, BLOCK):
@@ -142,6 +158,44 @@ def norm_factors(
         tl.store(out + spacing + place, tl.zeros([BLOCK], tl.float32) + rstd, mask=exists)
         tl.store(out + 2 * spacing + place, scale, mask=exists)
         tl.store(out + 3 * spacing + place, shift, mask=exists)
+
+
+def norm_terms(
+    sums: tl.tensor, factors: tl.tensor, of_weight: tl.tensor, of_bias: tl.tensor, terms: tl.tensor, slopes: tl.tensor,
+    batch: tl.int32, width: tl.int32, parts: tl.int32, share: tl.float32, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    """As `monai_ext.ops.norm.finish_norm_backward`. A group has a program for each sample, and one for the weights."""
+    channels = tl.num_programs(0) * width
+    spacing = batch * channels
+    first = tl.program_id(0) * width
+    rows = tl.arange(0, ROWS)
+    if tl.program_id(1) == batch:
+        for start in range(0, width, ROWS):
+            exists = start + rows < width
+            weight = tl.zeros([ROWS], tl.float32)
+            bias = tl.zeros([ROWS], tl.float32)
+            for sample in range(batch):
+                place = sample * channels + first + start + rows
+                plain, centred = _channel_sums(sums, place, exists, spacing, parts, BLOCK)
+                weight += centred * tl.load(factors + spacing + place, mask=exists, other=0.0)
+                bias += plain
+            tl.store(of_weight + first + start + rows, weight, mask=exists)
+            tl.store(of_bias + first + start + rows, bias, mask=exists)
+    else:
+        places = tl.program_id(1) * channels + first + rows
+        term = tl.zeros([ROWS], tl.float32)
+        slope = tl.zeros([ROWS], tl.float32)
+        for start in range(0, width, ROWS):
+            exists = start + rows < width
+            plain, centred = _channel_sums(sums, places + start, exists, spacing, parts, BLOCK)
+            rstd = tl.load(factors + spacing + places + start, mask=exists, other=0.0)
+            scale = tl.load(factors + 2 * spacing + places + start, mask=exists, other=0.0) * -share
+            term += plain * scale
+            slope += centred * rstd * scale * rstd
+        zeros = tl.zeros([ROWS], tl.float32)
+        for start in range(0, width, ROWS):
+            tl.store(terms + places + start, zeros + tl.sum(term, 0), mask=start + rows < width)
+            tl.store(slopes + places + start, zeros + tl.sum(slope, 0), mask=start + rows < width)
 
 
 def activate(
