@@ -6,7 +6,7 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -43,6 +43,7 @@ from monai_ext.diffusion.schedule import (
     scheduler_warnings,
     training_target,
 )
+from monai_ext.execution.replay import replayed
 from monai_ext.networks.acceleration import constant_weights
 from monai_ext.networks.weights.folder import NEWEST_FORMAT_VERSION, read_model, write_model
 from monai_ext.networks.weights.hub import DENOISERS, locate, published_name
@@ -408,9 +409,9 @@ class DiffusionModel(nn.Module):
         def predict_from(x: Any, timesteps: Any, given: Any = None, embedded_mask: Any = None, **others: Any) -> Any:
             return self.predict(x, timesteps, others, given=given, controlnet=controlnet, embedded_mask=embedded_mask)
 
-        predict: Callable[..., torch.Tensor] = predict_from
+        predict = replayed(predict_from, [self, controlnet] if isinstance(controlnet, nn.Module) else [self])
         if guidance_scale and replacements:
-            predict = Guidance(predict_from, replacements, guidance_scale, one_batch=noise.device.type == "cuda")
+            predict = Guidance(predict, replacements, guidance_scale, one_batch=noise.device.type == "cuda")
         with constant_weights():
             latent = denoise(functools.partial(predict, **inputs), scheduler, noise, clean, inpaint, progress)
         return latent / self.scale_factor

@@ -1,4 +1,4 @@
-"""Streams, events and pinned memory for the pretend GPU, which has none.
+"""Streams, events, graphs and pinned memory for the pretend GPU, which has none.
 
 A copy on a side stream doesn't happen until something waits for it. So a missing wait gives wrong numbers here, as it
 may on a real GPU.
@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
+
+from tests.cuda.graphs import CUDAGraph
 
 
 class Stream:
@@ -41,9 +43,12 @@ def pretend_streams():
 
     @contextmanager
     def on(stream):
-        def later(target, source, non_blocking):
+        def later(target, source, non_blocking=False):
+            if CUDAGraph.is_capturing:
+                return copy(target, source)
             assert non_blocking and target.dtype == source.dtype and target.is_contiguous() and source.is_contiguous()
             stream.queue.append(lambda: copy(target, source))
+            return target
 
         with mock.patch.object(torch.Tensor, "copy_", later):
             yield
@@ -52,7 +57,9 @@ def pretend_streams():
         return torch.full([elements], torch.nan, dtype=dtype)
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple("torch.cuda", Stream=Stream, Event=Event, stream=on))
+        stack.enter_context(
+            mock.patch.multiple("torch.cuda", Stream=Stream, Event=Event, stream=on, CUDAGraph=CUDAGraph)
+        )
         stack.enter_context(mock.patch("torch.cuda.current_stream", lambda device=None: compute))
         stack.enter_context(mock.patch("monai_ext.execution.running.offload.pinned_buffer", pin))
         yield

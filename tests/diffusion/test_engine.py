@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import Diff
 from monai_ext import networks
 from monai_ext.diffusion import ControlNetModel, DiffusionModel
 from monai_ext.diffusion.definitions import arguments_of
+from monai_ext.execution import replay
 from monai_ext.networks.acceleration import AcceleratedNetwork
 from tests.denoisers import DENOISER, diffusion_model, monai_latent, randomised
+from tests.reference import assert_equal
 
 pytestmark = pytest.mark.usefixtures("engine_at_any_size")
 
@@ -49,3 +52,20 @@ def test_a_saved_pair_runs_on_the_engine_and_gives_what_monais_modules_do(cls, t
 
 def test_a_denoiser_of_another_class_runs_as_it_is():
     assert type(diffusion_model(partial(OwnDenoiser, **DENOISER.keywords)).denoiser) is OwnDenoiser
+
+
+@pytest.mark.filterwarnings("error:The denoising step")
+@pytest.mark.parametrize("half", [False, True])
+def test_on_a_gpu_the_steps_are_replayed_with_a_controlnet_and_guidance(half, cuda, monkeypatch):
+    monkeypatch.setattr(replay, "_DEVICE_LAG", 1e9)
+    model = diffusion_model()
+    controlnet = randomised(ControlNetModel.from_denoiser(model, 2))
+    noise, mask = torch.randn(1, 4, 2, 4, 2), torch.randint(256, (1, 1, 4, 8, 4))
+    expected = monai_latent(model.denoiser, noise, 5, 1, [1, 1, 1], 2, controlnet.network, mask)
+    conditions = model.to(cuda).conditions([{"modality": "ct", "spacing": [1, 1, 1]}])
+    options = {"noise": noise, "controlnet": controlnet.to(cuda), "mask": mask, "guidance_scale": 2}
+    predict = mock.patch.object(DiffusionModel, "predict", autospec=True, side_effect=DiffusionModel.predict)
+    with predict as calls, torch.autocast("cuda", torch.float16, enabled=half):
+        latent = model.sample([2, 4, 2], conditions, 5, **options)
+    assert calls.call_count == 3  # Two steps, and the capture.
+    assert_equal(0.8 * latent, expected, 2e-2 if half else 1e-4)
