@@ -60,7 +60,7 @@ def doctor(device: torch.device | str | None = None) -> bool:
     Returns:
         Whether all results agree with MONAI's.
     """
-    device = Runtime(device=device, precision="auto").device
+    device = Runtime(device=device, precision="float32").device  # It turns TF32 off.
     half = device.type == "cuda"
     for name, value in _facts(device, torch.float16 if half else torch.float32):
         print(f"{name:<11}{value}", flush=True)
@@ -74,11 +74,10 @@ def doctor(device: torch.device | str | None = None) -> bool:
 
     print("\nDistance from MONAI's result in float32, as a share of its largest value")
     agree = True
-    with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
-        for name, distance, allowed in _distances(ours, theirs, small, noise, half):
-            agree &= distance <= allowed
-            verdict = "ok" if distance <= allowed else "DISAGREES"
-            print(f"  {name:<35}{distance:8.1e}   allowed {allowed:.1e}   {verdict}", flush=True)
+    for name, distance, allowed in _distances(ours, theirs, small, noise, half):
+        agree &= distance <= allowed
+        verdict = "ok" if distance <= allowed else "DISAGREES"
+        print(f"  {name:<35}{distance:8.1e}   allowed {allowed:.1e}   {verdict}", flush=True)
 
     print(f"\nTime and memory in {'float16' if half else 'float32'}")
     with torch.no_grad(), torch.autocast(device.type, torch.float16, enabled=half):
@@ -157,7 +156,8 @@ def _distances(
         yield f"{name} in float32", distance, _GRADIENT_TOLERANCE if "gradients" in name else _TOLERANCE
     if half:
         _use_float16_norms(theirs.autoencoder)
-        with torch.autocast(x.device.type, torch.float16):
+        # Before torch 2.11, weights that were cached in a pass without gradients get none in the next pass either.
+        with torch.autocast(x.device.type, torch.float16, cache_enabled=False):
             own = distances(ours)
             peer = distances(theirs)
         yield from ((f"{name} in float16", own[name], 2 * peer[name]) for name in own)

@@ -56,6 +56,15 @@ def test_it_survives_monais_network_running_out_of_memory(monkeypatch, capsys):
     assert text.count("runs out of memory") == 1 and text.count("as fast") == 2
 
 
-def test_on_a_gpu_it_checks_float16_too(cuda, capsys):
+def test_on_a_gpu_it_checks_float32_without_tf32_and_float16_without_cached_weights(cuda, capsys, monkeypatch):
+    results, states = doctor._results, set()
+
+    def watched(*arguments):
+        caches = torch.is_autocast_enabled("cuda") and torch.is_autocast_cache_enabled()
+        states.add((caches, torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32))
+        return results(*arguments)
+
+    monkeypatch.setattr(doctor, "_results", watched)
+    torch.backends.cuda.matmul.allow_tf32 = True
     assert main(["doctor"]) == 0
-    assert capsys.readouterr().out.count(" ok") == 10
+    assert capsys.readouterr().out.count(" ok") == 10 and states == {(False, False, False)}
