@@ -47,12 +47,16 @@ BODY_LABEL = 200
 _PUBLISHED_LABELS = (*range(133), BODY_LABEL)
 
 
+def fits_in_bytes(mask: torch.Tensor) -> bool:
+    """Whether every voxel is a label that the bit planes can hold."""
+    mask = mask.as_subclass(torch.Tensor)
+    return mask.dtype == torch.uint8 or bool((mask.to(torch.uint8) == mask).all())
+
+
 def check_labels(mask: torch.Tensor, source: object = "The mask") -> None:
-    """Raise unless every voxel is a label that the bit planes can hold."""
-    if mask.dtype == torch.uint8:
-        return
-    wrong = (mask < 0) | (mask.float() >= 2**BITS) | (mask % 1 != 0)
-    if wrong.any():
+    """Raise unless the mask `fits_in_bytes`."""
+    if not fits_in_bytes(mask):
+        wrong = mask.to(torch.uint8) != mask
         raise ValueError(
             f"{source} has the value {mask[wrong][0].item():g}, but labels must be whole numbers from 0 to "
             f"{2**BITS - 1}. Renumber the labels, and resample label maps only by nearest neighbour."
@@ -63,8 +67,9 @@ def bit_planes(mask: torch.Tensor) -> torch.Tensor:
     """Turn label maps `[N, 1, X, Y, Z]` into their bits `[N, 8, X, Y, Z]` in uint8, least significant first."""
     mask = mask.as_subclass(torch.Tensor)
     check_labels(mask)
-    labels = mask.to(torch.uint8)
-    return torch.cat([(labels >> bit) & 1 for bit in range(BITS)], dim=1)
+    bits = torch.arange(BITS, dtype=torch.uint8, device=mask.device)
+    # Channels-last, as the convolutions want them.
+    return (mask.to(torch.uint8)[:, 0, ..., None] >> bits).bitwise_and_(1).movedim(-1, 1)
 
 
 def define_controlnet(denoiser: Definition, downsampling: int) -> Definition:

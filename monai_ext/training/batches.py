@@ -11,7 +11,7 @@ import copy
 import math
 import os
 import signal
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,6 +24,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from monai_ext.data import OnTheFlyDataset, ShapeBatchSampler
 from monai_ext.data.datasets.sampler import shape_keys
+from monai_ext.diffusion.controlnet import fits_in_bytes
 from monai_ext.parallel import Layout
 from monai_ext.settings.kinds import SEED
 from monai_ext.training.task import Item
@@ -134,10 +135,10 @@ class ResumableLoader(DataLoader):
                 f"{size} take at least {format_size(needed)}, which is more than this machine has. Lower {keys}."
             )
 
-    def _load(self, numbers: Sequence[int]) -> Generator[Batch]:
+    def _load(self, numbers: Sequence[int], pack: Callable = tuple) -> Generator[Batch]:
         loader: Any = iter(
             DataLoader(
-                self._batches, None, sampler=numbers, collate_fn=tuple, worker_init_fn=_outlive_sigterm, **self._options
+                self._batches, None, sampler=numbers, collate_fn=pack, worker_init_fn=_outlive_sigterm, **self._options
             )
         )
         try:
@@ -161,7 +162,7 @@ def with_dataset(loader: Any, dataset: Any) -> Any:
 def load_batches(loader: Iterable, numbers: range, seed: int, layout: Layout) -> Generator[Batch]:
     """The batches with these numbers. Any other loader than a `ResumableLoader` is read from its start."""
     if isinstance(loader, ResumableLoader):
-        yield from loader._load(numbers)
+        yield from loader._load(numbers, _with_labels_as_bytes)
         return
     remaining = iter(numbers)
     for epoch in range(numbers.start // numbers.step, numbers.stop):
@@ -197,6 +198,14 @@ class _NumberedBatches(Dataset):
         _seed(self.examples, derive_seed(self.seed, number, 0))
         items = [item for index in indices for item in as_items(self.examples[index], f"item {index}")]
         return items, derive_seed(self.seed, number, 1)
+
+
+def _with_labels_as_bytes(batch: Batch) -> Batch:
+    """In a worker, so that a quarter of the memory is shared. Maps with other values stay, for the trainer to judge."""
+    for item in batch[0]:
+        if isinstance(item.get("label"), torch.Tensor) and fits_in_bytes(item["label"]):
+            item["label"] = item["label"].to(torch.uint8)
+    return batch
 
 
 def _seed(dataset: Any, seed: int) -> None:

@@ -105,7 +105,7 @@ class BestModel:
         loss = state.metrics["validation_loss"] = trainer.evaluator.state.metrics["validation_loss"]
         self.validated_step = state.iteration
         # A tie is the same model, saved by a run that was killed before it could record the step.
-        is_best = loss <= state.best_metric
+        is_best = math.isfinite(loss) and loss <= state.best_metric
         self._folder.log_validation(loss, state.iteration, is_best)
         if is_best:
             state.best_metric = loss

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Sequence
 from statistics import fmean
@@ -16,6 +17,8 @@ from monai_ext.training.handlers import checked_handlers
 from monai_ext.training.task import DivergedError, StepOutput
 
 __all__ = ["LossEvaluator"]
+
+logger = logging.getLogger(__name__)
 
 
 class LossEvaluator(Evaluator):
@@ -90,7 +93,11 @@ class LossEvaluator(Evaluator):
         diverged = ", ".join(source for source, loss in results if not math.isfinite(loss))
         if diverged:
             step = self.trainer.state.iteration
-            raise DivergedError(f"The validation loss is NaN or infinite after step {step}, on {diverged}.")
+            message = f"The validation loss is NaN or infinite after step {step}, on {diverged}."
+            if self.trainer.runtime.precision != "float16":
+                raise DivergedError(message)
+            logger.warning("%s That may be an overflow of float16, so the training goes on.", message)
+            return math.inf
         return fmean(loss for _, loss in results)
 
     def _record(self) -> None:

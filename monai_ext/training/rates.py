@@ -23,7 +23,7 @@ def build_optimizer(
     definition: Callable[..., Optimizer], params: Iterable[torch.Tensor], lr: float, **arguments: Any
 ) -> Optimizer:
     """
-    An optimiser for these parameters.
+    An optimiser for these parameters. Adam and AdamW are fused, unless you choose their implementation.
 
     Args:
         definition: its class, or a `functools.partial` of that.
@@ -43,6 +43,9 @@ def build_optimizer(
             f"The optimizer has lr={own}, which conflicts with learning_rate={lr}. Take lr out of the optimizer, and "
             "set learning_rate."
         )
+    is_adam = getattr(definition, "func", definition) in (torch.optim.Adam, torch.optim.AdamW)
+    if is_adam and not {"fused", "foreach", "differentiable"} & {*getattr(definition, "keywords", ()), *arguments}:
+        arguments["fused"] = True
     return definition(params, lr=lr, **arguments)
 
 

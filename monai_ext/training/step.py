@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -16,9 +17,13 @@ from torch.optim import Optimizer
 
 from monai_ext.runtime.runtime import Runtime
 from monai_ext.training.batches import Batch
-from monai_ext.training.task import DivergedError, StepOutput, TrainingTask
+from monai_ext.training.task import DivergedError, Float16Error, StepOutput, TrainingTask
 
 __all__: list[str] = []
+
+logger = logging.getLogger(__name__)
+
+_MOST_OVERFLOWS = 10  # steps in a row
 
 
 @dataclass
@@ -36,11 +41,13 @@ class TrainingStep:
     optimizers: Mapping[str, Optimizer]
     scaler: torch.amp.GradScaler
     runtime: Runtime
+    overflows: int = 0
 
     def __call__(self, engine: Engine, batches: Sequence[Batch]) -> StepOutput:
         """Learn from this replica's batches. Returns the losses, averaged over all batches of all ranks."""
         for network in self.task.trained().values():
-            network.train()
+            if not network.training:  # A GPU would wait for the walk through all layers.
+                network.train()
             network.zero_grad()
         own = self._accumulate(engine, batches)
         # Every rank sees every result, so that all stop together, and before the weights change.
@@ -75,12 +82,26 @@ class TrainingStep:
 
     def _check_finite(self, results: Sequence[_BatchResult], step: int) -> None:
         diverged = [result for result in results if not all(map(math.isfinite, result.losses.values()))]
-        if diverged:
+        self.overflows = self.overflows + 1 if diverged else 0
+        if self.scaler.is_enabled():  # It skips a step whose gradients aren't finite, and lowers its scale.
+            if diverged:
+                self._skip(step, _scans_of(diverged))
+        elif diverged:
             raise DivergedError(f"The loss is NaN or infinite at step {step}, on {_scans_of(diverged)}.")
-        # In float16 an overflow is routine: the scaler skips the step and lowers its scale.
-        gradients = [parameter.grad for parameter in self.task.parameters() if parameter.grad is not None]
-        if not self.scaler.is_enabled() and not torch.nn.utils.get_total_norm(gradients, math.inf).isfinite():
+        elif not torch.nn.utils.get_total_norm(self._gradients()).isfinite():
             raise DivergedError(f"The gradients are NaN or infinite at step {step}, on {_scans_of(results)}.")
+
+    def _skip(self, step: int, scans: str) -> None:
+        """In float16, a forward pass may overflow now and then."""
+        if self.overflows >= _MOST_OVERFLOWS:
+            raise Float16Error(f"float16 has overflowed in {self.overflows} steps in a row, up to {step}, on {scans}.")
+        if self.runtime.layout.is_main:
+            logger.warning("Step %d is skipped, because its loss is NaN or infinite in float16, on %s.", step, scans)
+        for gradient in self._gradients():  # An infinite loss can have finite gradients.
+            gradient.fill_(math.nan)
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [parameter.grad for parameter in self.task.parameters() if parameter.grad is not None]
 
 
 def _scans_of(results: Iterable[_BatchResult]) -> str:

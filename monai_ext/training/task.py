@@ -16,6 +16,14 @@ Item = dict[str, Any]  # One example. `source` names its scan.
 class DivergedError(ValueError):
     """Training has come to NaN or infinity."""
 
+    advice = "Check the scans, or lower learning_rate."
+
+
+class Float16Error(DivergedError):
+    """Forward passes keep overflowing in float16."""
+
+    advice = "Go on with precision set to bfloat16 or float32, which have a wider range."
+
 
 class StepOutput(dict[str, float]):
     """An engine's output: the losses by name."""

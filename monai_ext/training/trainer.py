@@ -162,7 +162,7 @@ class ResumableTrainer(Trainer):
             except DivergedError as error:
                 exists = folder.checkpoint.exists()
                 kept = f"The last good checkpoint is {folder.checkpoint}." if exists else "Nothing was saved yet."
-                raise DivergedError(f"{error} {kept} Check the scans, or lower learning_rate.") from None
+                raise DivergedError(f"{error} {kept} {error.advice}") from None
             is_stopped = any(layout.collect(self._got_sigterm))
         if is_stopped:
             if layout.is_main:

@@ -2,6 +2,7 @@ import copy
 import json
 import shutil
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -167,6 +168,25 @@ def test_a_checkpoint_of_format_version_1_still_resumes(run, tmp_path):
     folder = run(tmp_path, loop(3, seen, learning_rate=0), autoencoder=partial(AutoencoderKlMaisi, **stored.config))
     assert {int(step) for step in steps} == {3}
     torch.testing.assert_close(saved_weights(folder), stored.state_dict(), rtol=0, atol=0)
+
+
+def test_an_overflow_in_float16_skips_its_step_and_ends_the_run_only_if_it_goes_on(run, tmp_path, caplog):
+    weights, overflowing = [], {3, 4}
+
+    def note(trainer):
+        weights.append(torch.nn.utils.parameters_to_vector(trainer.network.parameters()).detach())
+        assert trainer.optimizer.defaults["fused"]
+
+    def loss(result, image):  # Its gradients stay finite.
+        return 1e-4 * (result - image).abs().mean() + (torch.inf if len(weights) + 1 in overflowing else 0)
+
+    run = partial(run, losses=AutoencoderLosses(reconstruction=loss), runtime=Runtime(precision="float16"))
+    run(tmp_path, loop(5, AfterStep(note), checkpoint_every=2))
+    assert [torch.equal(*pair) for pair in pairwise(weights)] == [False, True, True, False]
+    assert "Step 3 is skipped" in caplog.text and "validation loss is NaN or infinite after step 4" in caplog.text
+    overflowing = range(100)
+    with pytest.raises(ValueError, match=r"10 steps in a row, up to 15, on .*bfloat16 or float32"):
+        run(tmp_path, loop(20, AfterStep(note)))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from monai_ext.data import Preprocessing
 from monai_ext.data.io.discovery import find_scans
 from monai_ext.diffusion.controlnet import ControlNetModel
 from monai_ext.diffusion.model import DiffusionModel
+from monai_ext.training.batches import ResumableLoader, load_batches
 from monai_ext.training.controlnet import ControlNetTask
 from monai_ext.workflows import encode, generate, train_controlnet, train_diffusion
 from tests.denoisers import diffusion_model, randomised
@@ -50,6 +51,14 @@ def test_the_loss_weights_the_latent_voxels_of_the_chosen_labels():
     weights = torch.ones(2, 4, 2)
     weights[0, 0] = weights[1, 2, 0] = 100
     torch.testing.assert_close(loss, (errors * weights).mean())
+
+
+def test_label_maps_leave_the_loader_as_bytes_unless_that_would_change_them():
+    labels = [torch.tensor([0.0, last]) for last in (255, 256, 0.5, -1)]
+    loader = ResumableLoader([{"image": torch.ones(1), "label": label} for label in labels], 4, shuffle=False)
+    [(items, _)] = load_batches(loader, range(1), 0, None)
+    assert [item["label"].dtype for item in items] == [torch.uint8, *[torch.float32] * 3]
+    assert [item["label"].tolist() for item in items] == [label.tolist() for label in labels]
 
 
 @pytest.mark.slow
