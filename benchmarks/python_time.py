@@ -1,4 +1,4 @@
-"""Python's own time, which a GPU has to wait for. `MONAI_EXT_OTHER_CHECKOUT` names the release to compare with."""
+"""The host's time for a step, which a GPU has to wait for."""
 
 from __future__ import annotations
 
@@ -7,22 +7,29 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from benchmarks.harness import Row
 
-_PROGRAM = Path(__file__).with_name("without_kernels.py")
+_WORKS = {
+    "sample": ("denoiser, a step of a sample that isn't replayed", 1.0),
+    "forward": ("denoiser, forward", 1.0),
+    "train": ("denoiser, training step", 1.2),
+    "control": ("ControlNet, forward", 1.0),
+    "autoencoder": ("autoencoder, training step", 1.2),
+}
 
 
-def _milliseconds(checkout: str | Path) -> dict[str, float]:
-    printed = subprocess.check_output([sys.executable, _PROGRAM], env=os.environ | {"PYTHONPATH": str(checkout)})
-    return {name: 1e3 * seconds for name, seconds in json.loads(printed).items()}
+@cache
+def host_seconds() -> dict[str, list[float]]:
+    """Ours and MONAI's, for each step."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = sys.executable, "-m", "benchmarks.without_kernels"
+    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1], env=environment))
 
 
 def run(device: str) -> Iterator[Row]:
-    ours = _milliseconds(_PROGRAM.parents[1])
-    yield Row("denoiser, forward", "Python's time", ours["denoiser"], ours["MONAI's denoiser"], "ms", at_most=1.5)
-    other = os.environ.get("MONAI_EXT_OTHER_CHECKOUT")
-    if other:
-        work = "autoencoder's training step, beside the other checkout"
-        yield Row(work, "Python's time", ours["autoencoder"], _milliseconds(other)["autoencoder"], "ms", at_most=0.5)
+    for step, (work, share) in _WORKS.items():
+        ours, peer = host_seconds()[step]
+        yield Row(work, "the host's time", 1e3 * ours, 1e3 * peer, "ms", at_most=share)
