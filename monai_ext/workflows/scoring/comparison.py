@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from monai_ext.workflows.scoring.copies import Match, copy_threshold, nearest
 from monai_ext.workflows.scoring.distributions import compare_sets
+from monai_ext.workflows.scoring.fingerprints import Match, copy_threshold, nearest
 from monai_ext.workflows.scoring.labels import LabelScore, compare_labels
 from monai_ext.workflows.scoring.segmenter import Use
 from monai_ext.workflows.scoring.summaries import Summary, split_real

@@ -25,7 +25,7 @@ from monai_ext.data.transforms.intensity import default_intensity_range
 from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.workflows.batch.pipeline import attempt
 from monai_ext.workflows.batch.report import Report
-from monai_ext.workflows.scoring.copies import fingerprint
+from monai_ext.workflows.scoring.fingerprints import fingerprint
 from monai_ext.workflows.scoring.labels import median_by_label
 from monai_ext.workflows.scoring.slices import cut_slices
 
