@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from monai_ext.workflows.scoring.slices import SLICE_SIZE
 
 __all__: list[str] = []
 
-DEFAULT_MODEL = "facebook/dinov2-small"
+_REVISIONS = {"facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056"}
 
 FeatureExtractor = Callable[[Tensor], Tensor]
 
@@ -20,19 +21,33 @@ _BATCH_SIZE = 8
 
 
 class HubFeatures(nn.Module):
-    """The pooled features of an image model of `transformers`, for RGB images with values from 0 to 1."""
+    """
+    The pooled features of an image model of `transformers`, for RGB images with values from 0 to 1.
+
+    Attributes:
+        revision: the commit on the Hub that it was loaded from, or None for a folder.
+    """
 
     def __init__(self, name: str) -> None:
         super().__init__()
         try:
-            from transformers import AutoImageProcessor, AutoModel
+            from huggingface_hub import hf_hub_download
+            from transformers import AutoModel, ImageProcessingMixin
         except ImportError as error:
             raise ValueError(
                 f"The features of {name} need the extra [score] of this package. Run `pip install transformers`."
             ) from error
         try:
-            model, loading = AutoModel.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
-            processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+            self.revision = None
+            if not os.path.isdir(name):
+                self.revision = Path(hf_hub_download(name, "config.json", revision=_REVISIONS.get(name))).parent.name
+            model, loading = AutoModel.from_pretrained(
+                name, revision=self.revision, trust_remote_code=False, output_loading_info=True
+            )
+            # Only the processor's settings are read, because the processor itself needs torchvision.
+            settings, _ = ImageProcessingMixin.get_image_processor_dict(name, revision=self.revision)
+            self.mean = settings["image_mean"]
+            self.std = settings["image_std"]
         except Exception as error:  # The errors of the hub and of the models share no base class.
             raise OSError(
                 f"{name} could not be loaded as an image model. Check its name. Without a connection, run "
@@ -45,8 +60,6 @@ class HubFeatures(nn.Module):
             raise ValueError(f"{name} lacks weights such as {missing[0]}. Give --features another model.")
         self.has_pooler = not missing
         self.model = getattr(model, "vision_model", model).float()
-        self.mean = processor.image_mean
-        self.std = processor.image_std
 
     def forward(self, images: Tensor) -> Tensor:
         mean, std = (images.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))

@@ -1,4 +1,4 @@
-"""A picture for each of the three questions."""
+"""A picture for each question that one can help with."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from monai_ext.workflows.scoring.summaries import Summary, read_image
 
 __all__: list[str] = []
 
+_ANSWERS = {True: "A COPY", False: "no copy", None: "not checked"}
 _ROWS = 4
 _LONGEST_NAME = 50
 # These are pixels of the labels' chart.
@@ -37,17 +38,18 @@ def save_pictures(comparison: Comparison, field_of_view: Sequence[float], folder
         spread = summaries[:: max(len(summaries) // _ROWS, 1)][:_ROWS]
         return {f"{kind} {number}: {_name(summary)}": planes(summary) for number, summary in enumerate(spread, 1)}
 
-    picture = _side_by_side(examples("sample", comparison.samples), examples("real", comparison.real))
+    real = comparison.real or comparison.search.real
+    picture = _side_by_side(examples("sample", comparison.samples), examples("real", real))
     save_picture(picture, folder / f"{comparison.modality}_examples.png")
 
     left = {}
     right = {}
-    for number, (sample, match) in enumerate(comparison.closest_first()[:_ROWS], 1):
-        real = comparison.real[match.index]
+    for number, (sample, finding) in enumerate(comparison.closest_first()[:_ROWS], 1):
+        match = finding.match
         flipped = f", shown flipped along {match.flip_name}" if match.flip else ""
-        finding = "A COPY" if match.distance < comparison.threshold else "no copy"
+        answer = "A COPY, by its record" if finding.test == "record" else _ANSWERS[finding.is_copy]
         left[f"sample {number}: {_name(sample)}{flipped}"] = planes(sample, match.flip)
-        right[f"nearest real {number}: {_name(real)}, at {match.distance:.3f}: {finding}"] = planes(real)
+        right[f"nearest real {number}: {_name(finding.real)}, at {match.distance:.3f}: {answer}"] = planes(finding.real)
     save_picture(_side_by_side(left, right), folder / f"{comparison.modality}_closest.png")
 
     chart = folder / f"{comparison.modality}_labels.png"

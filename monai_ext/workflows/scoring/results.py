@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from monai_ext.workflows.scoring.comparison import Comparison, Figures
+from monai_ext.data.scan import Scan
+from monai_ext.workflows.scoring.comparison import Comparison
 from monai_ext.workflows.scoring.distributions import METRICS
+from monai_ext.workflows.scoring.inputs import kept_real_voxels, modalities_of
+from monai_ext.workflows.scoring.realism import Figures, Realism
 from monai_ext.workflows.scoring.segmenter import DICE_KEYS, Use
 
 __all__: list[str] = []
 
 
-def as_document(comparisons: Sequence[Comparison]) -> dict[str, Any]:
-    """Return each modality's scores, and above them their means and all copies."""
-    baselines = [comparison.baseline for comparison in comparisons]
+def as_document(comparisons: Sequence[Comparison], listed: Sequence[Scan]) -> dict[str, Any]:
+    """Return each modality's scores, and above them their means and all copies. `listed` has every sample's scan."""
+    realisms = [comparison.realism for comparison in comparisons]
+    checked = Counter(sample.scan.path for comparison in comparisons for sample in comparison.samples)
+    missed = [scan for scan in listed if checked[scan.path] < max(len(modalities_of([scan])), 1)]
+    copies = {path for comparison in comparisons for path in comparison.paths_found(True)}
+    copies |= {str(scan.path) for scan in missed if kept_real_voxels(scan)}
+    unknown = {path for comparison in comparisons for path in comparison.paths_found(None)}
     return {
-        **_means([comparison.figures for comparison in comparisons]),
-        "baseline": _means(baselines),
         "dice": _mean_dice(comparisons),
-        "too_few_scans": any(comparison.has_too_few_scans for comparison in comparisons),
-        "copies": sorted({sample.path for comparison in comparisons for sample, _ in comparison.copies()}),
+        **_means([each.figures if each else None for each in realisms]),
+        "baseline": _means([each.baseline if each else None for each in realisms]),
+        "too_few_scans": not all(each and each.grade for each in realisms),
+        "copies": sorted(copies),
+        "not_checked": sorted((unknown | {str(scan.path) for scan in missed}) - copies),
         "modalities": {comparison.modality: _modality_document(comparison) for comparison in comparisons},
     }
 
@@ -30,16 +40,18 @@ def as_document(comparisons: Sequence[Comparison]) -> dict[str, Any]:
 def as_rows(comparison: Comparison) -> list[dict[str, Any]]:
     """Return a row for each sample."""
     rows = []
-    for sample, match in zip(comparison.samples, comparison.matches, strict=True):
+    for sample in comparison.samples:
+        finding = comparison.search.findings[sample]
         medians = {label: value for label, value in sample.medians.items() if label in comparison.labels}
         row = {
             "sample": sample.path,
             "modality": comparison.modality,
-            "nearest_real": comparison.real[match.index].path,
-            "flip": match.flip_name,
-            "distance": match.distance,
-            "threshold": comparison.threshold,
-            "copy": match.distance < comparison.threshold,
+            "nearest_real": finding.real.path,
+            "flip": finding.match.flip_name,
+            "test": finding.test,
+            "distance": finding.match.distance,
+            "threshold": finding.threshold,
+            "copy": "not checked" if finding.is_copy is None else finding.is_copy,
         }
         rows.append(row | {f"median_label_{label}": medians.get(label) for label in comparison.labels})
     return rows
@@ -57,20 +69,31 @@ def _mean_dice(comparisons: Sequence[Comparison]) -> dict[str, float] | None:
 
 
 def _modality_document(comparison: Comparison) -> dict[str, Any]:
-    baseline = comparison.baseline
+    realism = comparison.realism
     return {
-        **comparison.figures.values,
-        "scans": list(comparison.figures.scans),
+        "dice": _mean_dice([comparison]),
+        "dice_held_out": comparison.use.held_out if isinstance(comparison.use, Use) else None,
+        **(_realism_document(realism) if realism else _means([None])),
+        "difference": realism.grade if realism else None,
+        "too_few_scans": not (realism and realism.grade),
+        "copy_threshold": comparison.search.thresholds["fingerprint"],
+        "aligned_copy_threshold": comparison.search.thresholds["aligned"],
+        "fixed_thresholds": comparison.search.measured_thresholds is None,
+        "copies": comparison.paths_found(True),
+        "labels": {str(label): asdict(score) for label, score in comparison.labels.items()},
+    }
+
+
+def _realism_document(realism: Realism) -> dict[str, Any]:
+    baseline = realism.baseline
+    return {
+        **realism.figures.values,
+        "scans": list(realism.figures.scans),
         "baseline": {
             **_means([baseline]),
             "scans": list(baseline.scans) if baseline else None,
-            "held_out": comparison.has_held_out,
+            "held_out": realism.has_held_out,
         },
-        "fid_at_equal_size": comparison.fid_at_equal_size,
-        "too_few_scans": comparison.has_too_few_scans,
-        "copy_threshold": comparison.threshold,
-        "copies": sorted({sample.path for sample, _ in comparison.copies()}),
-        "dice": _mean_dice([comparison]),
-        "dice_held_out": comparison.use.held_out if isinstance(comparison.use, Use) else None,
-        "labels": {str(label): asdict(score) for label, score in comparison.labels.items()},
+        "kid_of_blurred": realism.blurred.values["kid"] if realism.blurred else None,
+        "fid_at_equal_size": realism.fid_at_equal_size,
     }

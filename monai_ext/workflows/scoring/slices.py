@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from monai_ext.data.errors import ScanError
-
 __all__: list[str] = []
 
 #: The axis that is normal to each plane of an RAS volume.
@@ -36,7 +34,7 @@ def cut_slices(image: Tensor, spacing: Sequence[float], field_of_view: Sequence[
     Returns:
         `[planes, count, SLICE_SIZE, SLICE_SIZE]`, as radiologists see them: the patient's right or front at left.
     """
-    filled = _filled_slices(image)
+    filled = filled_slices(image)
     box = [slice(int(indices[0]), int(indices[-1]) + 1) for indices in filled]
     planes = []
     for normal in PLANES.values():
@@ -47,6 +45,14 @@ def cut_slices(image: Tensor, spacing: Sequence[float], field_of_view: Sequence[
         slices = image.movedim(normal, 0)[filled[normal][chosen], box[axes[0]], box[axes[1]]]
         planes.append((up @ slices.mT @ across.T).flip(1, 2))
     return torch.stack(planes)
+
+
+def resample(volume: Tensor, centres: Sequence[float], steps: Sequence[float], counts: Sequence[int]) -> Tensor:
+    """Resample a volume, with the arguments of `resampling_matrix` for each axis."""
+    for centre, step, count in zip(centres, steps, counts, strict=True):
+        matrix = resampling_matrix(len(volume), centre, step, count)
+        volume = torch.tensordot(matrix, volume, dims=1).movedim(0, -1)
+    return volume
 
 
 def resampling_matrix(length: int, centre: float, step: float, count: int) -> Tensor:
@@ -79,15 +85,13 @@ def _framing_matrix(voxels: slice, spacing: float, pixel: float, field_of_view: 
     return normalize(matrix, p=1, dim=1) * is_shown[:, None]
 
 
-def _filled_slices(image: Tensor) -> list[Tensor]:
-    """For each axis, the indices of the slices that aren't empty."""
+def filled_slices(image: Tensor) -> list[Tensor]:
+    """For each axis, the indices of the slices that aren't empty, or of all if the whole scan is."""
     foreground = (image > BACKGROUND).numpy()
     filled = []
     for axis in range(3):
         others = tuple(other for other in range(3) if other != axis)
         varies = image.amax(others) > image.amin(others)
         areas = torch.from_numpy(foreground.sum(others)) * varies
-        if not areas.any():
-            raise ScanError("it is empty: every slice is background, or has only one value.")
         filled.append((areas >= _LEAST_FOREGROUND * areas.max()).nonzero()[:, 0])
     return filled

@@ -6,11 +6,14 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import torch
 from nibabel.affines import voxel_sizes
 from nibabel.orientations import io_orientation
+from scipy.ndimage import gaussian_filter
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -25,14 +28,14 @@ from monai_ext.data.transforms.intensity import default_intensity_range
 from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.workflows.batch.pipeline import attempt
 from monai_ext.workflows.batch.report import Report
-from monai_ext.workflows.scoring.fingerprints import fingerprint
+from monai_ext.workflows.scoring.inputs import kind_of
 from monai_ext.workflows.scoring.labels import median_by_label
-from monai_ext.workflows.scoring.slices import cut_slices
+from monai_ext.workflows.scoring.slices import SLICE_SIZE, cut_slices
 
 __all__: list[str] = []
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Summary:
     """
     What is kept of one contrast of a scan. Its size doesn't depend on the scan's.
@@ -41,8 +44,7 @@ class Summary:
         scan: the scan.
         channel: the contrast's place among the scan's.
         geometry: where its voxels lie.
-        features: those of its slices, `[planes, slices, F]`.
-        fingerprint: the few numbers by which its copies are found.
+        features: those of its slices, `[planes, slices, F]`. It is empty unless both sets have its modality.
         medians: the median intensity under each label, if its label map was read.
     """
 
@@ -50,7 +52,6 @@ class Summary:
     channel: int
     geometry: Geometry
     features: Tensor
-    fingerprint: Tensor
     medians: dict[int, float]
 
     @property
@@ -58,20 +59,17 @@ class Summary:
         """The file that holds the contrast."""
         return str(self.scan.paths[self.channel] if self.scan.other_paths else self.scan.path)
 
-    @property
-    def patient(self) -> str:
-        """Whose scan it is. A scan that names nobody is a patient of its own."""
-        patient = self.scan.fields.get("patient")
-        return str(self.scan.path if patient in (None, "") else patient)
+
+Inspector = Callable[[Summary, Tensor], None]
 
 
 @dataclass(frozen=True)
 class Summariser:
     """
-    Summarises the contrasts whose modality has a field of view, and names in `report` the files that can't be used.
+    Summarises scans, and names in `report` the files that can't be used.
 
     Attributes:
-        fields_of_view: by modality, the lengths in mm along the RAS axes that slices cover.
+        fields_of_view: for each modality of both sets, the lengths in mm along the RAS axes that slices cover.
         slices: how many slices to cut in each plane.
         extract: gives the features of slices.
         labelled: the modalities whose label maps are read.
@@ -84,33 +82,48 @@ class Summariser:
     labelled: Collection[str]
     report: Report
 
-    def __call__(self, scans: Sequence[Scan], title: str) -> dict[str, list[Summary]]:
-        """Return the summaries by modality."""
+    def __call__(
+        self, scans: Sequence[Scan], title: str, searches: Mapping[str, Inspector]
+    ) -> dict[str, list[Summary]]:
+        """Return by modality the summaries of the contrasts whose kind is in `searches`, which are shown each image."""
         summaries = defaultdict(list)
         for scan in tqdm(scans, title, unit="scan"):
             with attempt(str(scan.path), self.report, lambda error: isinstance(error, ScanError)):
-                for modality, summary in self._summarise(scan):
+                for modality, summary in self._summarise(scan, searches):
                     summaries[modality].append(summary)
                 self.report.done[str(scan.path)] = "scored"
         return dict(summaries)
 
-    def _summarise(self, scan: Scan) -> list[tuple[str, Summary]]:
+    def blurred(self, modality: str, summary: Summary) -> Summary:
+        """Return the summary of the scan after a Gaussian blur of one voxel, or of one pixel if that is larger."""
+        image, geometry = read_image(summary.scan)
+        width = max(min(geometry.spacing), max(self.fields_of_view[modality]) / SLICE_SIZE)
+        blurred = gaussian_filter(image[summary.channel].clamp_(0, 1).numpy(), width / np.array(geometry.spacing))
+        return replace(summary, features=self._features(torch.from_numpy(blurred), geometry, modality))
+
+    def _summarise(self, scan: Scan, searches: Mapping[str, Inspector]) -> list[tuple[str, Summary]]:
         modalities = scan.checked_modalities()
         image, geometry = read_image(scan)
-        if not self.fields_of_view.keys() & modalities:
+        if searches.keys().isdisjoint(map(kind_of, modalities)):
             raise ScanError(f"{scan.path} is {scan.checked_modality()}, but the other set has no such scan to use.")
         labels = self._read_labels(scan, geometry) if set(modalities).intersection(self.labelled) else None
         summaries = []
         for channel, modality in enumerate(modalities):
-            if modality not in self.fields_of_view:
+            if kind_of(modality) not in searches:
                 continue
             contrast = image[channel]
             medians = {} if labels is None else median_by_label(contrast, labels, default_intensity_range(modality))
-            contrast.clamp_(0, 1)
-            slices = cut_slices(contrast, geometry.spacing, self.fields_of_view[modality], self.slices)
-            summary = Summary(scan, channel, geometry, self.extract(slices), fingerprint(contrast), medians)
+            summary = Summary(
+                scan, channel, geometry, self._features(contrast.clamp_(0, 1), geometry, modality), medians
+            )
+            searches[kind_of(modality)](summary, contrast)
             summaries.append((modality, summary))
         return summaries
+
+    def _features(self, image: Tensor, geometry: Geometry, modality: str) -> Tensor:
+        if modality not in self.fields_of_view:
+            return torch.empty(0)
+        return self.extract(cut_slices(image, geometry.spacing, self.fields_of_view[modality], self.slices))
 
     def _read_labels(self, scan: Scan, geometry: Geometry) -> np.ndarray | None:
         path = label_map_path(scan)
@@ -125,11 +138,11 @@ def split_real(real: Sequence[Summary], every: int) -> tuple[list[Summary], list
     training = [summary for summary in real if "training" in summary.scan.sections]
     if 0 < len(training) < len(real):
         return training, [summary for summary in real if "training" not in summary.scan.sections], True
-    patients = list(dict.fromkeys(summary.patient for summary in real))
+    patients = list(dict.fromkeys(summary.scan.patient for summary in real))
     chosen = set(random.Random(0).sample(patients, len(patients))[1::every])
     return (
-        [each for each in real if each.patient not in chosen],
-        [each for each in real if each.patient in chosen],
+        [each for each in real if each.scan.patient not in chosen],
+        [each for each in real if each.scan.patient in chosen],
         False,
     )
 
@@ -139,28 +152,44 @@ def read_image(scan: Scan, spacing: Sequence[float] | None = None) -> tuple[Tens
     volume = _open(scan)
     if spacing is None and volume.slice_positions is not None:
         spacing = _along_ras_axes(volume, _voxel_size(volume))
-    return Preprocessing(spacing=spacing, pad_to=1)(scan)
+    return Preprocessing(spacing=spacing, pad_to=1)(scan, strict=False)
 
 
-def common_fields_of_view(samples: Sequence[Scan], real: Sequence[Scan]) -> dict[str, list[float]]:
-    """Return for each modality of both sets the lengths in mm along the RAS axes that their typical scans cover."""
-    drawn = _median_lengths(samples)
-    known = _median_lengths(real)
-    if not drawn.keys() & known.keys():
+def typical_grids(samples: Sequence[Scan], real: Sequence[Scan]) -> tuple[dict[str, list[float]], dict[str, Any]]:
+    """
+    Return two measures from the scans' headers, in mm along the RAS axes.
+
+    The first is, for each modality of both sets, the lengths that their typical scans cover. The second is, for each
+    kind of both sets, the median lengths and the median spacing of the real scans.
+    """
+    drawn = _grids(samples)
+    known = _grids(real)
+    kinds: dict[str, list] = defaultdict(list)
+    for modality, grids in known.items():
+        if kind_of(modality) in map(kind_of, drawn):
+            kinds[kind_of(modality)] += grids
+    if not kinds:
         for scan in (samples[0], real[0]):
             _open(scan)  # This names the fault that is likely to be that of a whole set.
-    return {modality: list(map(min, drawn[modality], known[modality])) for modality in drawn.keys() & known.keys()}
+    fields_of_view = {
+        modality: np.minimum(np.median(drawn[modality], axis=0), np.median(known[modality], axis=0))[0].tolist()
+        for modality in drawn.keys() & known.keys()
+    }
+    return fields_of_view, {kind: np.median(grids, axis=0).tolist() for kind, grids in kinds.items()}
 
 
-def _median_lengths(scans: Sequence[Scan]) -> dict[str, list[float]]:
-    """Return for each modality the scans' median lengths in mm along the RAS axes, from their headers."""
-    lengths = defaultdict(list)
+def _grids(scans: Sequence[Scan]) -> dict[str, list]:
+    """Return for each modality the lengths and the spacing of each of its scans."""
+    grids = defaultdict(list)
     for scan in scans:
         with suppress(ScanError):  # The scan is reported when its turn comes.
             volume = _open(scan)
+            spacing = _voxel_size(volume)
             for modality in scan.checked_modalities():
-                lengths[modality].append(_along_ras_axes(volume, _voxel_size(volume) * volume.grid_size))
-    return {modality: np.median(each, axis=0).tolist() for modality, each in lengths.items()}
+                grids[modality].append(
+                    [_along_ras_axes(volume, each) for each in (spacing * volume.grid_size, spacing)]
+                )
+    return grids
 
 
 def _open(scan: Scan) -> Volume:

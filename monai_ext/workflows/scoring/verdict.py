@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
+from typing import Any
 
 from monai_ext.data.modality import is_ct
-from monai_ext.workflows.scoring.comparison import ENOUGH_SCANS, Comparison, Figures
+from monai_ext.data.scan import Scan
+from monai_ext.workflows.scoring.comparison import Comparison
 from monai_ext.workflows.scoring.distributions import METRICS
+from monai_ext.workflows.scoring.inputs import ENOUGH_SCANS
+from monai_ext.workflows.scoring.realism import Figures
 
 __all__: list[str] = []
 
-_SIGNIFICANCE = 0.05
+_GRADES = {
+    "none": "As far as these scans can show: they differ by no more than chance",
+    "slight": "Nearly: they differ by less than real scans scatter, and by far less than blurred ones do",
+    "clear": "No: they differ from the real scans clearly",
+    "large": "No: they differ from the real scans by more than those scatter, and by more than blurred ones do",
+}
 _MOST_LINES = 10
 # Shares of the real scans' own Dice. On the hippocampus, another patient's masks reach about 0.7.
 _FOLLOWS = 0.9
@@ -29,23 +38,39 @@ def verdict(comparison: Comparison) -> str:
     return "\n".join(lines) + "\n"
 
 
+def left_out(document: Mapping[str, Any], earlier: Sequence[Scan]) -> Iterator[str]:
+    """Yield what the verdicts of `score.json`'s content don't cover."""
+    if earlier:
+        yield f"{len(earlier)} renamed earlier samples, such as {earlier[0].path}, aren't counted. Don't share them."
+    unknown = document["not_checked"]
+    if unknown:
+        yield f"{len(unknown)} files were not checked for copies, such as {unknown[0]}. score.json lists them."
+    if document["failed"]:
+        yield "A copy of a real scan that couldn't be used would not be found."
+
+
 def _realism(comparison: Comparison) -> Iterator[str]:
-    p_value = comparison.figures.values["p_value"]
-    if comparison.has_too_few_scans:
-        answer = f"There are too few scans to tell: each set needs at least {ENOUGH_SCANS}."
-    elif p_value < _SIGNIFICANCE:
-        answer = f"No: they differ from the real scans by more than chance (p = {p_value:.3f})."
+    question = "Do they look real?"
+    realism = comparison.realism
+    if not realism:
+        yield f"{question} This was not checked: no real scan is {comparison.modality}."
+        return
+    values = realism.figures.values
+    if realism.grade:
+        yield f"{question} {_GRADES[realism.grade]} (p = {values['p_value']:.3f})."
     else:
-        answer = f"As far as these scans can show: they differ by no more than chance (p = {p_value:.2f})."
-    yield f"Do they look real? {answer}"
+        yield f"{question} There are too few scans to tell: each set needs at least {ENOUGH_SCANS}."
     yield f"{'':26}{'FID':>10}{'KID':>10}{'precision':>10}{'recall':>10}   scans"
-    yield _row("samples against real", comparison.figures)
-    if comparison.baseline:
-        yield _row("held-out against real" if comparison.has_held_out else "real against real", comparison.baseline)
-        fid = comparison.fid_at_equal_size
+    yield _row("samples against real", realism.figures)
+    if realism.baseline:
+        yield _row("held-out against real" if realism.has_held_out else "real against real", realism.baseline)
+        if realism.blurred:
+            yield _row("blurred against real", realism.blurred)
+            yield f"On the KID's scale, the real scans scatter by {values['scatter']:.2f}."
+        fid = realism.fid_at_equal_size
         yield f"At equal numbers of scans, the FID is {fid['samples']:.1f} for samples and {fid['real']:.1f} for real."
     else:
-        yield "One real scan gives no figures for real against real."
+        yield "One patient gives no figures for real against real."
     yield "Lower FID and KID are better. Low precision means unreal samples, and low recall too little variety."
 
 
@@ -55,25 +80,41 @@ def _row(title: str, figures: Figures) -> str:
 
 
 def _copying(comparison: Comparison) -> Iterator[str]:
-    copies = comparison.copies()
-    answer = f"Yes: {len(copies)} of {len(comparison.samples)}." if copies else "No copy was found."
+    search = comparison.search
+    findings = comparison.closest_first()
+    copies = [(sample, finding) for sample, finding in findings if finding.is_copy]
+    checked = [finding for _, finding in findings if finding.is_copy is not None]
+    if copies:
+        answer = f"Yes: {len(copies)} of {len(findings)}."
+    elif len(checked) == len(findings):
+        answer = "No copy was found."
+    else:
+        answer = f"This was not checked for {len(findings) - len(checked)} of {len(findings)}: they hold too little."
     yield f"Do they copy a patient? {answer}"
-    for sample, match in copies[:_MOST_LINES]:
-        flipped = f", flipped along {match.flip_name}" if match.flip else ""
-        yield f"{sample.path} copies {comparison.real[match.index].path}{flipped} (distance {match.distance:.3f})."
+    for sample, finding in copies[:_MOST_LINES]:
+        if finding.test == "record":
+            yield f"{sample.path} kept a real scan's voxels, as its record says."
+        else:
+            flipped = f", flipped along {finding.match.flip_name}" if finding.match.flip else ""
+            yield f"{sample.path} copies {finding.real.path}{flipped} (distance {finding.match.distance:.3f})."
     if len(copies) > _MOST_LINES:
         yield "The table lists the others."
-    closest = min(match.distance for match in comparison.matches)
-    yield f"The closest sample is at a distance of {closest:.3f}, and one below {comparison.threshold:.3f} is a copy."
-    if comparison.between_real:
-        yield f"A real scan's nearest other one is typically at {median(comparison.between_real):.3f}."
-    duplicates = sum(distance < comparison.threshold for distance in comparison.between_real)
-    if duplicates:
-        yield f"By the same rule, {duplicates} real scans copy each other. They may be of one patient."
-    if len(comparison.real) < ENOUGH_SCANS:
-        yield "With so few real scans, the threshold is rough. Look at the picture of the closest pairs."
-    if not copies:
-        yield "Finding no copy is no proof of privacy."
+    if checked and not copies:
+        closest = checked[0]
+        yield f"The closest is at a distance of {closest.match.distance:.3f} by the {closest.test} test."
+    for test, threshold in search.thresholds.items():
+        typical = (
+            f", and patients are typically {median(each[test] for each in search.between_real):.3f} apart"
+            if search.measured_thresholds
+            else ""
+        )
+        yield f"By the {test} test, a distance below {threshold:.3f} is a copy{typical}."
+    if not search.measured_thresholds:
+        yield f"These are fixed thresholds, since it takes {ENOUGH_SCANS} different real scans to set them."
+    if any(each[test] < search.thresholds[test] for each in search.between_real for test in each):
+        yield "By the same rule, some real scans copy each other. If they are one person's, give them a `patient`."
+    if checked:
+        yield f"The search covered {len(search.real)} real scans. Finding no copy of one is no proof of privacy."
 
 
 def _use(comparison: Comparison) -> Iterator[str]:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from scipy.linalg import sqrtm
 
+from monai_ext.workflows.scoring import distributions
 from monai_ext.workflows.scoring.distributions import compare_sets
 
 
@@ -57,3 +58,24 @@ def test_alike_slices_within_a_scan_do_not_make_equal_sets_differ():
     assert sum(result["p_value"] < 0.05 for result in results) <= 6
     assert np.mean([result["precision"] for result in results]) > 0.5
     assert compare_sets(scans(2), scans(0))["p_value"] < 0.01
+
+
+def test_the_scatter_is_the_variance_of_the_real_scans_in_the_kernels_space():
+    real = torch.randn(6, 1, 5, 2, dtype=torch.float64)
+    lifted = torch.cat([real[:, 0] / 2**0.5, torch.ones(6, 5, 1)], dim=-1)
+    means = torch.einsum("nsa,nsb,nsc->nsabc", lifted, lifted, lifted).flatten(2).mean(dim=1)
+    assert compare_sets(real + 1, real)["scatter"] == pytest.approx(means.var(dim=0).sum().item())
+
+
+def test_a_patients_second_scan_changes_neither_the_kid_nor_its_test():
+    first, second = torch.randn(2, 9, 1, 4, 3, dtype=torch.float64)
+    twice = compare_sets(first, torch.cat([second, second[:5]]), (range(9), [*range(9), *range(5)]))
+    once = compare_sets(first, second)
+    assert [twice[name] for name in ("kid", "p_value")] == pytest.approx([once[name] for name in ("kid", "p_value")])
+
+
+def test_sets_larger_than_a_chunk_give_the_same_figures(monkeypatch):
+    first, second = torch.randn(2, 7, 2, 3, 4)
+    expected = compare_sets(first, second)
+    monkeypatch.setattr(distributions, "_CHUNK", 8)
+    assert compare_sets(first, second) == pytest.approx(expected)

@@ -8,12 +8,14 @@ import pytest
 import torch
 from scipy.ndimage import gaussian_filter
 
-from monai_ext.workflows.scoring.features import DEFAULT_MODEL, load_extractor
+from monai_ext.settings.scoring import ScoreSettings
+from monai_ext.workflows.scoring.features import load_extractor
 from tests.manual import run_page
 from tests.workflows.scoring.sets import real_cubes, run, texture, write_set
 
 pytestmark = pytest.mark.slow
 
+DEFAULT_MODEL = ScoreSettings.declared()["features"].default
 TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
 CPU = torch.device("cpu")
 
@@ -70,6 +72,7 @@ def test_dinov2_puts_fresh_cubes_before_blurred_ones_and_those_before_noise(tran
         "noise": [np.random.default_rng(0).normal(cube.mean(), cube.std(), cube.shape) for cube in fresh],
     }
     extractor = load_extractor(DEFAULT_MODEL, CPU)
+    assert extractor.revision == "ed25f3a31f01632728cabb09d1542f84ab7b0056"
     known = {}
 
     def once_for_each_batch(images):

@@ -16,6 +16,9 @@ from monai_ext.cli import main
 from monai_ext.data import Preprocessing
 from monai_ext.workflows import FailedInputsError, score
 from monai_ext.workflows.scoring import job
+from monai_ext.workflows.scoring.alignment import AlignedSearch
+from monai_ext.workflows.scoring.fingerprints import Match
+from monai_ext.workflows.scoring.realism import Figures, Realism
 from tests.scans import write_json, write_scan
 from tests.workflows.scoring.sets import real_cubes, run, sharpness, texture, write_set
 
@@ -38,22 +41,45 @@ def table(folder):
         return list(csv.DictReader(file))
 
 
-def test_the_verdict_tells_fresh_scans_from_blurred_ones(tmp_path, caplog):
+def test_the_verdict_grades_the_size_of_the_difference(tmp_path, caplog, monkeypatch):
+    def graded(name, arrays):
+        write_set(tmp_path / name, arrays)
+        result = run(tmp_path, name)
+        return result, result["modalities"]["ct"]
+
     caplog.set_level(logging.INFO)
+    monkeypatch.setattr(AlignedSearch, "__call__", lambda *arguments: Match(0, (), 1.0))  # It takes most of the time.
     write_set(tmp_path / "real", map(texture, range(10)))
-    write_set(tmp_path / "fresh", map(texture, range(10, 20)))
-    write_set(tmp_path / "blurred", [gaussian_filter(texture(seed), 1) for seed in range(10, 20)])
-    fresh = run(tmp_path, "fresh")
-    assert "differ by no more than chance" in caplog.text
-    assert "No copy was found" in caplog.text
-    blurred = run(tmp_path, "blurred")
-    assert "No: they differ from the real scans" in caplog.text
+    fresh, own = graded("fresh", map(texture, range(10, 20)))
+    assert (own["difference"], "differ by no more than chance" in caplog.text) == ("none", True)
+    blurred, own = graded("blurred", [gaussian_filter(texture(seed), 1.5) for seed in range(10, 20)])
+    assert (own["difference"], "No: they differ from the real scans" in caplog.text) == ("large", True)
     assert fresh["fid"] < blurred["fid"] / 10
     assert abs(fresh["kid"]) < blurred["kid"] / 10
     assert min(fresh["precision"], fresh["recall"]) > 0.8 > 0.2 > max(blurred["precision"], blurred["recall"])
     assert fresh["baseline"] == blurred["baseline"]
-    assert (blurred["too_few_scans"], blurred["modalities"]["ct"]["baseline"]["scans"]) == (False, [5, 5])
+    assert (blurred["too_few_scans"], own["baseline"]["scans"]) == (False, [5, 5])
     assert json.loads((tmp_path / "report/score.json").read_text()) == blurred
+
+    _, own = graded("as_the_yardstick", [gaussian_filter(texture(seed), 1) for seed in range(10, 20)])
+    assert own["kid"] == pytest.approx(own["kid_of_blurred"], rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("kid", "scatter", "p_value", "grade"),
+    [
+        (9, 50, 0.2, "none"),
+        (9, 50, 0.001, "slight"),
+        (9, 5, 0.001, "clear"),
+        (30, 50, 0.001, "clear"),
+        (60, 50, 0, "large"),
+    ],
+)
+def test_a_significant_difference_is_graded_by_both_yardsticks(kid, scatter, p_value, grade):
+    realism = Realism.__new__(Realism)
+    realism.figures = Figures({"kid": kid, "scatter": scatter, "p_value": p_value}, (500, 500))
+    realism.blurred = Figures({"kid": 40}, (10, 500))
+    assert realism.grade == grade
 
 
 def test_held_out_scans_give_the_baseline_and_can_be_copied_too(tmp_path):
@@ -112,6 +138,7 @@ def test_the_slices_show_the_field_that_both_sets_cover_without_a_rim(tmp_path):
     assert torch.cat(seen[1:]).min() == pytest.approx(0.35, abs=0.02)
 
 
+@pytest.mark.slow
 def test_copies_of_real_cubes_are_found_and_cubes_of_other_scans_are_not(tmp_path, real_data):
     cubes = [*real_cubes(real_data, "abdomen_pelvis_3mm")[::2], *real_cubes(real_data, "shoulder")[::2]]
     real = write_set(tmp_path / "real", cubes)
@@ -186,9 +213,9 @@ def test_each_modality_has_its_own_figures_and_the_top_level_has_their_mean(tmp_
 
 
 def test_files_that_cannot_be_used_are_named_and_the_others_are_scored(tmp_path):
-    write_set(tmp_path / "real", map(texture, range(2)))
+    _, empty = write_set(tmp_path / "real", [texture(0), np.full((8, 8, 8), -1000.0)])
     (tmp_path / "real/broken.nii").write_text("no scan")
-    good, empty = write_set(tmp_path / "synth", [texture(3), np.full((8, 8, 8), -1000.0)])
+    [good] = write_set(tmp_path / "synth", [texture(3)])
     other = write_sample(tmp_path / "synth", "mr", texture(4), np.zeros((24, 24, 24), np.uint8), "mri_t1")
     with pytest.raises(FailedInputsError) as error:
         run(tmp_path)
@@ -196,7 +223,8 @@ def test_files_that_cannot_be_used_are_named_and_the_others_are_scored(tmp_path)
     assert failed.keys() == {str(tmp_path / "real/broken.nii"), str(empty), str(other)}
     assert "is empty" in failed[str(empty)]
     assert "is mri_t1, but the other set has no such scan" in failed[str(other)]
-    assert json.loads((tmp_path / "report/score.json").read_text())["failed"] == failed
+    result = json.loads((tmp_path / "report/score.json").read_text())
+    assert (result["failed"], result["not_checked"]) == (failed, [str(other)])
     assert [row["sample"] for row in table(tmp_path)] == [str(good)]
 
 
@@ -237,9 +265,9 @@ def test_without_the_extra_the_command_says_how_to_get_it(tmp_path, monkeypatch,
 
 
 def test_one_scan_is_in_memory_at_a_time(tmp_path, monkeypatch):
-    def read_and_watch(self, scan):
+    def read_and_watch(self, scan, strict):
         assert not any(earlier() is not None for earlier in images)
-        image, geometry = read(self, scan)
+        image, geometry = read(self, scan, strict)
         images.append(weakref.ref(image.untyped_storage()))
         return image, geometry
 
