@@ -377,6 +377,14 @@ def test_only_the_old_latents_that_a_rule_changes_are_made_again(array, modality
     assert cache.header(cache.files()[0]) == entry
 
 
+def test_a_cached_cbct_that_is_listed_as_ct_must_be_in_hounsfield_units(tmp_path):
+    path = write_scan(tmp_path / "a.nii", MR)
+    assert encode(path, tmp_path, modality="cbct") == ["encoded"]
+    with pytest.raises(FailedInputsError) as failure:
+        encode(path, tmp_path)
+    assert "aren't Hounsfield units" in failure.value.report.failed[str(path)]
+
+
 def test_old_entries_of_what_is_now_passed_over_or_refused_are_removed(scans, tmp_path, caplog):
     cache = WritableCache(tmp_path / "cache")
     for file, array in zip(cache.files(), (voxels() % 3, MR), strict=False):

@@ -70,7 +70,7 @@ class EntryUpdate:
                 # The same bytes hold as many contrasts as before. Reading will refuse the scan, and the entry is right.
                 del self._valid[flip]
                 self.missing[flip] = "it is listed with another number of modalities"
-            elif [*map(is_ct, entry.scan.checked_modalities())] != [*map(is_ct, scan.checked_modalities())]:
+            elif any(map(_changes_rule, entry.scan.checked_modalities(), scan.checked_modalities())):
                 self._mark_stale(flip, f"its modality changed from {entry.scan.modality} to {scan.modality}")
             elif outdated():
                 self._mark_stale(flip, "an earlier release misread it")
@@ -172,6 +172,11 @@ class EntryUpdate:
             self.cache.write(replace(entry, scan=self.scan, content=self.content, geometry=geometry), mu, sigma)
         names = {"path": "paths", "modality": "modality", "sections": "sections", "fields": "fields"}
         self.updated |= {word for word, name in names.items() if getattr(entry.scan, name) != getattr(self.scan, name)}
+
+
+def _changes_rule(before: str, now: str) -> bool:
+    """Return whether a contrast is scaled by another rule, or must now be in Hounsfield units."""
+    return is_ct(before) != is_ct(now) or (before == "cbct" and now != "cbct")
 
 
 def _merged(scan: Scan, before: Scan, datalists: Datalists) -> Scan:

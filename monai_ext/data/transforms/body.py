@@ -67,32 +67,50 @@ def read_ct(scan: Scan) -> tuple[np.ndarray, np.ndarray, str] | None:
 
 
 def _body_in_slice(ct: np.ndarray, is_labelled: np.ndarray, radius: int) -> np.ndarray:
+    ct = np.ascontiguousarray(ct)
     is_tissue = (ct > _TISSUE_HU) | is_labelled
     is_thick = _opened(is_tissue, radius)
-    parts = ndimage.label(is_tissue)[0]
-    is_tissue = np.isin(parts, np.unique(parts[is_thick]))  # This leaves out blankets, and the vessels in a lung.
+    is_tissue = _parts_at(is_tissue, is_thick)  # This leaves out blankets, and the vessels in a lung.
+    is_border = np.ones_like(is_tissue)
+    is_border[1:-1, 1:-1] = False
     # A lung's wall may be thin, so the lungs join the tissue before the table is taken off.
-    return ndimage.binary_fill_holes(_opened(is_tissue | _air_in_body(ct, is_tissue, is_thick), radius))
+    body = _opened(is_tissue | _air_in_body(ct, is_tissue, is_thick, is_border), radius)
+    return ~_parts_at(~body, is_border)
 
 
-def _air_in_body(ct: np.ndarray, is_tissue: np.ndarray, is_thick: np.ndarray) -> np.ndarray:
+def _air_in_body(ct: np.ndarray, is_tissue: np.ndarray, is_thick: np.ndarray, is_border: np.ndarray) -> np.ndarray:
     """Return the regions that thick tissue walls in. One that is wide open to the border must be as dense as a lung."""
     regions, count = ndimage.label(~is_tissue)
 
     def voxels(where: np.ndarray) -> np.ndarray:
-        return np.bincount(regions[where], minlength=count + 1)
+        return np.bincount(regions[where & ~is_tissue], minlength=count + 1)
 
-    rim = voxels(ndimage.maximum_filter(is_tissue, 3))
-    wall = voxels(ndimage.maximum_filter(is_thick, 3))
-    opening = voxels(ndimage.maximum_filter(np.zeros_like(is_tissue), 3, mode="constant", cval=1))
+    rim = voxels(_dilated(is_tissue, 1))
+    wall = voxels(_dilated(is_thick, 1))
     is_lung = voxels(ct > _LUNG_HU) > voxels(ct <= _LUNG_HU)
     # The body lies on at most one side of a table's hollow.
-    return ((2 * wall > rim) & ((wall > 3 * opening) | is_lung))[regions]
+    return ((2 * wall > rim) & ((wall > 3 * voxels(is_border)) | is_lung)).take(regions)
+
+
+def _parts_at(mask: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """Return the connected parts of a mask that hold one of the seeds."""
+    parts, count = ndimage.label(mask)
+    return (np.bincount(parts[seeds & mask], minlength=count + 1) > 0).take(parts)
 
 
 def _opened(mask: np.ndarray, radius: int) -> np.ndarray:
     """Remove what is thinner than a square. The slice's border takes nothing away."""
-    return ndimage.grey_opening(mask, 2 * radius + 1, mode="nearest")
+    return _dilated(~_dilated(~mask, radius), radius)
+
+
+def _dilated(mask: np.ndarray, radius: int) -> np.ndarray:
+    """Dilate by a square, one axis at a time. SciPy's filters take many times as long."""
+    mask = mask.copy()
+    for view in [mask, mask.T] * radius:
+        before = view.copy("K")
+        view[1:] |= before[:-1]
+        view[:-1] |= before[1:]
+    return mask
 
 
 def _trunk_and_limbs(mask: np.ndarray, ct: np.ndarray) -> np.ndarray:
