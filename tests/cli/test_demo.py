@@ -8,8 +8,8 @@ from monai_ext.cli import demo, main
 from tests.workflows import tiny
 
 
-def printed_and_true_psnr(output, source, decoded, width):
-    error = nib.load(decoded).get_fdata() - nib.load(source).get_fdata()
+def printed_and_true_psnr(output, source, decoded, width, background=-np.inf):
+    error = nib.load(decoded).get_fdata() - nib.load(source).get_fdata().clip(background)
     return float(re.search(r"PSNR ([\d.]+) dB", output)[1]), 20 * np.log10(width / np.sqrt(np.mean(error**2)))
 
 
@@ -18,9 +18,10 @@ def printed_and_true_psnr(output, source, decoded, width):
 def test_the_demo_learns_the_scan_that_nibabel_ships(tmp_path, capsys):
     assert main(["demo", "--output", str(tmp_path)]) == 0
     source = nib.load(demo.NIBABEL_SCAN).get_fdata()
-    width = np.percentile(source, 99.5) - source.min()
+    background = source[source >= 0].min()  # A few voxels are negative.
+    width = np.percentile(source, 99.5) - background
     decoded = tmp_path / "decoded" / "anatomical.nii.gz"
-    printed, true = printed_and_true_psnr(capsys.readouterr().out, demo.NIBABEL_SCAN, decoded, width)
+    printed, true = printed_and_true_psnr(capsys.readouterr().out, demo.NIBABEL_SCAN, decoded, width, background)
     assert printed == pytest.approx(true, abs=0.06)
     assert true > 20 * np.log10(width / source.std()) + 3  # the best constant, and then half its squared error
 

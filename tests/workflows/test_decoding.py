@@ -94,6 +94,7 @@ def test_every_real_format_goes_back_onto_its_grid(real_data, tmp_path):
     assert set(report.failed) == {str(real_data / "formats" / name) for name in UNUSABLE}
     decode(weights(tmp_path), tmp_path / "cache", tmp_path / "out")
 
+    assert report.done.pop(str(real_data / "formats/int64.nii.gz")) == "passed over"  # It is a mask.
     for path in report.done:
         name = path.split("/")[-1].split(".")[0]
         if path.endswith((".mha", ".nrrd")):
