@@ -54,10 +54,13 @@ def build(config=SMALL, seed=0, **settings):
 
 
 @contextmanager
-def winograd_everywhere():
+def winograd_everywhere(few_tiles=False):
     """A context in which networks small enough for tests use the convolution that large ones do."""
     thresholds = mock.patch.multiple("monai_ext.ops.cpu.pytorch", WINOGRAD_VOXELS=1, WINOGRAD_PAIRS=1)
-    with thresholds, mock.patch("monai_ext.ops.cpu.native.backend.WINOGRAD_VOXELS", 1):
+    native = mock.patch.multiple(
+        "monai_ext.ops.cpu.native.backend", WINOGRAD_VOXELS=1, has_few_tiles=lambda *_: few_tiles
+    )
+    with thresholds, native:
         yield
 
 

@@ -15,6 +15,7 @@ from monai_ext.execution.graph import Node
 from monai_ext.execution.running.boxes import GraphRunner, runner_for
 from monai_ext.execution.running.stagewise import run_stagewise
 from monai_ext.ops.backend import Kernel
+from monai_ext.ops.memory import reuses_pages
 from monai_ext.ops.select import choose_backend
 from monai_ext.ops.stage import Stage, Weights
 from monai_ext.utils.hardware import free_memory
@@ -79,6 +80,14 @@ def run_block(module: nn.Module, nodes: tuple[Node, ...], weights: Sequence[Weig
     if torch.compiler.is_compiling():
         return run_compiled(nodes, weights, x, dtype, slabs=1, planned=False)
     runner = runner_for(nodes, x.shape, choose_backend(dtype, x.device, x.ndim - 2).backend, 1, False)
+    token = reuses_pages.set(True)
+    try:
+        return _run(module, runner, weights, x)
+    finally:
+        reuses_pages.reset(token)
+
+
+def _run(module: nn.Module, runner: GraphRunner, weights: Sequence[Weights], x: Tensor) -> Tensor:
     if modes.needs_grad(x, (tensor for own in weights for tensor in own if tensor is not None)):
         return run_stagewise(runner, weights, x, with_gradients=True)
     kept = _kept.get()

@@ -30,10 +30,12 @@ def run_in_slabs(
     halo = ceil_div(reach, factor) * factor
     length = max(x.shape[2:])
     dim = x.shape.index(length, 2)
-    count = min(ceil_div(len(x) * math.prod(x.shape[2:]), SLAB_VOXELS), length // (2 * halo))
+    needs_grad = modes.needs_grad(x, (tensor for own in weights for tensor in own if tensor is not None))
+    # On a CPU, one slab leaves its pages to the next. With gradients, slabs would have to be computed twice.
+    most = SLAB_VOXELS // 4 if x.is_cpu and not needs_grad else SLAB_VOXELS
+    count = min(ceil_div(len(x) * math.prod(x.shape[2:]), most), length // (2 * halo))
     if count <= 1:
         return compute(x)
-    needs_grad = modes.needs_grad(x, (tensor for own in weights for tensor in own if tensor is not None))
     results = []
     for planes in cut(range(length), count, factor):
         start = max(planes.start - halo, 0)

@@ -6,14 +6,21 @@ import ctypes
 import math
 import mmap
 import sys
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
+_SPARE_BYTES = 1 << 29
+
+reuses_pages: ContextVar[bool] = ContextVar("reuses_pages", default=False)
+"""Whether large tensors leave their pages to the next. Fresh ones can take longer than the stage that fills them."""
+_spare: list[mmap.mmap] = []
 
 
 def strides_of(shape: Sequence[int], order: Sequence[int]) -> list[int]:
@@ -41,7 +48,7 @@ def is_channels_last(x: Tensor) -> bool:
     return (channels == 1 or x.stride(1) == 1) and all(step and step % channels == 0 for step in steps)
 
 
-def tensor_on(pages: mmap.mmap, shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> Tensor:
+def tensor_on(pages: mmap.mmap | memoryview, shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A tensor on mapped memory. It is not a view, because autograd restricts the views that a function returns."""
     storage = torch.frombuffer(pages, dtype=dtype).untyped_storage()
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides_of(shape, order))
@@ -56,15 +63,37 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, outer:
     """An uninitialised tensor in the `memory_order` for `outer`.
 
     On Linux a large one is mapped directly. Huge pages make its first write five times cheaper, and its memory goes
-    back to the system when it dies instead of fragmenting the heap, which makes the peak predictable.
+    back to the system when it dies instead of fragmenting the heap, which makes the peak predictable. Only
+    under `reuses_pages` is some of it kept, until a large tensor is made outside.
     """
     size = math.prod(shape) * dtype.itemsize
     if size >= _HUGE_PAGE and device.type == "cpu" and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # No huge pages in this kernel, or no memory, which PyTorch's error explains better.
-            pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-            pages.madvise(mmap.MADV_HUGEPAGE)
-            return tensor_on(pages, shape, memory_order(len(shape), outer), dtype)
+            return tensor_on(_pages(size), shape, memory_order(len(shape), outer), dtype)
     return torch.empty_strided(shape, _strides(tuple(shape), outer), dtype=dtype, device=device)
+
+
+def _pages(size: int) -> mmap.mmap | memoryview:
+    if not reuses_pages.get():
+        _spare.clear()
+    try:  # The nearest in size, and rather one that is larger.
+        pages = min(_spare, key=lambda spare: max(len(spare) - size, 4 * (size - len(spare))))
+        _spare.remove(pages)
+    except ValueError:  # There is none, or another thread has taken it.
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    if not reuses_pages.get():
+        return pages
+    if not size <= len(pages) <= 2 * size:
+        pages.resize(size)
+    view = memoryview(pages)[:size]
+    weakref.finalize(view, _keep, pages).atexit = False
+    return view
+
+
+def _keep(pages: mmap.mmap) -> None:
+    if len(pages) + sum(map(len, _spare)) <= _SPARE_BYTES:
+        _spare.append(pages)
 
 
 def trim_heap() -> None:

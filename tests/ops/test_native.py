@@ -47,10 +47,10 @@ def unit_norm(stage):
     return Norm(torch.tensor([0.0, 1, 1, 0]).view(4, 1, 1).repeat(1, 1, stage.in_channels), stage.silu)
 
 
-@pytest.mark.parametrize("winograd", [True, False])
+@pytest.mark.parametrize("winograd", ["prepared", "few tiles", None])
 @pytest.mark.parametrize("stage", STAGES, ids=stage_id)
 def test_contract(native, stage, winograd):
-    with winograd_everywhere() if winograd else nullcontext():
+    with winograd_everywhere(winograd == "few tiles") if winograd else nullcontext():
         check_stage(native(), stage, (9, 6, 5) if winograd else (5, 2, 3), 2e-5, outer=None if winograd else 2)
 
 
@@ -67,7 +67,7 @@ def test_sweep_over_shapes_channels_groups_and_halos(native, seed):
     size.insert(draw.randrange(3), draw.randint(4, 11))
     dtype = draw.choice([torch.float32, *library.DTYPES])
     options = {"batch": draw.randint(1, 2), "count": draw.randint(1, 2), "outer": draw.choice([None, 0, 1, 2])}
-    with winograd_everywhere() if seed % 3 else nullcontext():
+    with winograd_everywhere(seed % 3 == 2) if seed % 3 else nullcontext():
         check_stage(native(dtype, draw.randint(1, 5)), stage, size, TOLERANCES[dtype], seed=seed, **options)
 
 
@@ -84,8 +84,9 @@ def test_sweep_over_shapes_channels_groups_and_halos(native, seed):
         (Stage(POINT, 40, 8, 4, 1e-6), (17, 21, 23), 2),  # The norm's passes have several parts.
     ],
 )
-def test_work_that_threads_share(native, stage, size, threads):
-    with winograd_everywhere():
+@pytest.mark.parametrize("few_tiles", [False, True])
+def test_work_that_threads_share(native, stage, size, threads, few_tiles):
+    with winograd_everywhere(few_tiles):
         check_stage(native(threads=threads), stage, size, 2e-5, batch=1, count=1)
 
 
@@ -151,8 +152,9 @@ def test_offsets_beyond_32_bits(native, kind):
     assert_equal(out, reference(stage, x.double(), weights), 2e-5)
 
 
-def test_weights_of_any_layout_and_type(native):
-    x, stage = stored(torch.randn(1, 6, 10, 10, 10)), Stage(SAME, 6, 5)
+@pytest.mark.parametrize("length", [4, 10])
+def test_weights_of_any_layout_and_type(native, length):
+    x, stage = stored(torch.randn(1, 6, 8, length, length)), Stage(SAME, 6, 5)
     weight = torch.randn(5, 6, 3, 3, 3).bfloat16().float()
     others = weight.bfloat16(), weight.double(), stored(weight), weight.mT.contiguous().mT
     assert all(torch.equal(run(native(), stage, x, other)[0], run(native(), stage, x, weight)[0]) for other in others)

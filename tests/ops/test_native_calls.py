@@ -116,9 +116,9 @@ def test_threads_get_all_the_cores_to_which_openmp_is_bound(monkeypatch, request
     assert os.sched_getaffinity(0) == {min(cores)}
 
 
-@pytest.mark.parametrize("kind", [SAME, UP, DOWN, POINT])
-def test_the_work_space_is_what_is_allocated_and_is_freed(kind, monkeypatch):
-    x, stage, sizes = random_volume(2, 24, 12, 14, 16), Stage(kind, 24, 40), []
+@pytest.mark.parametrize(("kind", "length"), [(SAME, 4), *((kind, 16) for kind in (SAME, UP, DOWN, POINT))])
+def test_the_work_space_is_what_is_allocated_and_is_freed(kind, length, monkeypatch):
+    x, stage, sizes = random_volume(2, 24, 12, 14, length), Stage(kind, 24, 40), []
     out = random_volume(*stage.output_shape(x.shape))
     for module in ("memory", "cpu.native.backend"):
         monkeypatch.setattr(
@@ -127,7 +127,7 @@ def test_the_work_space_is_what_is_allocated_and_is_freed(kind, monkeypatch):
     kernel = best().kernel(stage, torch.randn(40, 24, *[1 if kind is POINT else 3] * 3), torch.zeros(40), out.shape)
     for _ in range(2):
         kernel.forward(x, (kind.halo,) * 3, None, None, out, False)
-    assert sizes == list(best().work_space(stage, out.shape, x.shape, out.shape))
+    assert sizes == [size for size in best().work_space(stage, out.shape, x.shape, out.shape) if size]
     del kernel
     assert operators.scratch()._data.numel() == 0
 
@@ -204,11 +204,11 @@ def good_arguments():
     x, out, factor = random_volume(2, 4, 5, 6, 7), random_volume(2, 3, 5, 6, 7), torch.ones(2, 4)
     prepared = torch.zeros(library.load("portable").prepared_floats(4, 3, 27, True))
     source = {"footprint": x, "scale": factor, "shift": factor, "silu": True, "upsampling": ""}
-    source |= {"origin": [-1] * 3, "taps": [3] * 3, "stride": 1, "winograd": True}
+    source |= {"origin": [-1] * 3, "taps": [3] * 3, "stride": 1, "winograd": True, "few_tiles": False}
     norm = {"x": x, "grad": x.clone(), "mean": factor, "scale": factor, "shift": factor, "silu": True}
     return {
         "prepare": {"weight": torch.ones(3, 4, 27), "taps": list(range(27)), "winograd": True, "prepared": prepared},
-        "convolve": {"out": out, "moments": torch.zeros(3, 2, 3, 1).double(), "prepared": prepared}
+        "convolve": {"out": out, "moments": torch.zeros(3, 2, 3, 1).double(), "prepared": prepared, "order": []}
         | {"bias": torch.ones(3), "residual": out, **source},
         "weight_gradient": {
             "weight": torch.zeros(3, 4, 3, 3, 3),
@@ -257,6 +257,10 @@ def test_every_tensor_of_every_operator_is_checked():
         ("convolve", {"stride": 2}),
         ("convolve", {"stride": 3, "winograd": False}),
         ("convolve", {"winograd": False}),
+        ("convolve", {"few_tiles": True}),
+        ("convolve", {"few_tiles": True, "prepared": torch.ones(3, 4, 27)}),
+        ("convolve", {"few_tiles": True, "prepared": torch.ones(3, 5, 27), "order": list(range(27))}),
+        ("weight_gradient", {"few_tiles": True, "winograd": False}),
         ("convolve", {"taps": [3, 3, 2]}),
         ("convolve", {"origin": [0, 0]}),
         ("convolve", {"origin": [0, 0, 2**62]}),

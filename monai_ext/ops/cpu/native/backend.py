@@ -25,8 +25,9 @@ from monai_ext.ops.norm import Norm
 from monai_ext.ops.stage import Stage
 
 # With fewer voxels, transforming the weights costs more than it saves. With fewer channels, transforming the voxels.
-WINOGRAD_VOXELS = 1000
+WINOGRAD_VOXELS = 64
 _WINOGRAD_CHANNELS = 3
+_FEW_TILES = 96
 # The multiply-adds that one thread does in less than a second. Ctrl-C has to wait for the end of a call.
 _CALL_PRODUCTS = {"portable": 6e9, "avx2": 2e10, "avx512": 3e10}
 # For each thread, how much of the gradient of an upsampled volume exists at a time.
@@ -38,13 +39,20 @@ class Filter(NamedTuple):
 
     taps: tuple[int, ...]
     stride: int
-    winograd: bool
+    winograd: bool = False
+    few_tiles: bool = False
 
 
-def _filter(conv: Conv, inputs: int, shape: Sequence[int]) -> Filter:
-    """For a convolution from this many channels, in a stage whose whole result has this `shape`."""
+def has_few_tiles(shape: Sequence[int], outputs: int) -> bool:
+    """Whether the transformed input is smaller than the transformed weights would be, and stays in the cache."""
+    return shape[0] * math.prod(ceil_div(length, TILE) for length in shape[2:]) <= min(outputs, _FEW_TILES)
+
+
+def _filter(conv: Conv, inputs: int, outputs: int, shape: Sequence[int]) -> Filter:
+    """For a convolution between so many channels, in a stage whose whole result has this `shape`."""
     pays = inputs >= _WINOGRAD_CHANNELS and shape[0] * math.prod(shape[2:]) >= WINOGRAD_VOXELS
-    return Filter((conv.kernel,) * 3, conv.stride, pays and conv.kernel == 3 and conv.stride == 1)
+    winograd = pays and conv.kernel == 3 and conv.stride == 1
+    return Filter((conv.kernel,) * 3, conv.stride, winograd, winograd and has_few_tiles(shape, outputs))
 
 
 def _factors(norm: Norm | None) -> tuple[Tensor | None, Tensor | None, bool]:
@@ -61,7 +69,7 @@ class NativeKernel(Kernel):
         self._conv = stage.conv
         self._shape = shape
         self._runner = backend.instructions, backend.threads
-        self._filter = _filter(stage.conv, stage.in_channels, shape)
+        self._filter = _filter(stage.conv, stage.in_channels, stage.out_channels, shape)
         self._weight = weight.detach().float().flatten(2)
         self._bias = bias.detach().float().contiguous()
         self._prepared: dict[tuple[bool, Sequence[int]], Tensor] = {}
@@ -78,9 +86,9 @@ class NativeKernel(Kernel):
         measure: bool,
     ) -> Tensor | None:
         moments = out.new_empty((3, *out.shape[:2], 1), dtype=torch.float64) if measure else None
-        weights = self._prepare(range(self._weight.shape[2]), self._filter.winograd, backward=False)
+        weights = self._prepare(range(self._weight.shape[2]), self._filter, backward=False)
         operators.convolve(
-            *self._runner, out, moments, weights, self._bias, residual, *self._input(footprint, borders, norm)
+            *self._runner, out, moments, *weights, self._bias, residual, *self._input(footprint, borders, norm)
         )
         return moments
 
@@ -116,26 +124,27 @@ class NativeKernel(Kernel):
             footprint, norm = self._backend.activate(footprint, no_borders(3), norm), None
         return footprint, *_factors(norm), self._conv.resampling, self._origin(borders), *self._filter
 
-    def _prepare(self, taps: Sequence[int], winograd: bool, backward: bool) -> Tensor:
-        if (backward, taps) not in self._prepared:
-            weight = self._weight.transpose(0, 1) if backward else self._weight
-            floats = load(self._backend.instructions).prepared_floats(weight.shape[1], len(weight), len(taps), winograd)
+    def _prepare(self, taps: Sequence[int], how: Filter, backward: bool) -> tuple[Tensor, list[int]]:
+        weight = self._weight.transpose(0, 1) if backward else self._weight
+        if not how.few_tiles and (backward, taps) not in self._prepared:
+            library = load(self._backend.instructions)
+            floats = library.prepared_floats(weight.shape[1], len(weight), len(taps), how.winograd)
             prepared = empty([floats], torch.float32, self._backend.device)
-            operators.prepare(*self._runner, weight, list(taps), winograd, prepared)
+            operators.prepare(*self._runner, weight, list(taps), how.winograd, prepared)
             self._prepared[backward, taps] = prepared
-        return self._prepared[backward, taps]
+        return self._prepared.get((backward, taps), weight), list(taps)
 
     def _convolve_back(
         self, grad: Tensor, taps: Sequence[int], origin: Sequence[int], how: Filter, out: Tensor, added: Tensor | None
     ) -> None:
-        weights = self._prepare(taps, how.winograd, backward=True)
-        operators.convolve(*self._runner, out, None, weights, None, added, grad, *_factors(None), "", origin, *how)
+        weights = self._prepare(taps, how, backward=True)
+        operators.convolve(*self._runner, out, None, *weights, None, added, grad, *_factors(None), "", origin, *how)
 
     def _backward_plain(
         self, grad: Tensor, borders: Borders, start: Sequence[int], out: Tensor, added: Tensor | None
     ) -> None:
         """With a stride of 1, the footprint's gradient from `start` on is a convolution with the taps reversed."""
-        how = _filter(self._conv, grad.shape[1], self._shape)
+        how = _filter(self._conv, grad.shape[1], out.shape[1], self._shape)
         origin = [
             first - at - (taps - 1) for first, at, taps in zip(start, self._origin(borders), how.taps, strict=True)
         ]
@@ -150,9 +159,7 @@ class NativeKernel(Kernel):
             origin = [(start - 1) // 2 for start in starts]
             part = out[..., x::2, y::2, z::2]
             if part.numel():
-                self._convolve_back(
-                    grad, taps, origin, Filter(tuple(map(len, along)), 1, False), part, part if add else None
-                )
+                self._convolve_back(grad, taps, origin, Filter(tuple(map(len, along)), 1), part, part if add else None)
 
     def _backward_upsampled(self, grad: Tensor, borders: Borders, into: Tensor) -> None:
         """Go back through the convolution and then through the upsampling, one slab at a time."""
@@ -206,10 +213,11 @@ class NativeBackend(Backend):
         if stage.conv.transposed:
             return self._fallback.work_space(stage, shape, footprint, box)
         library = load(self.instructions)
-        how = _filter(stage.conv, stage.in_channels, shape)
+        how = _filter(stage.conv, stage.in_channels, stage.out_channels, shape)
         read, written = (Volume(None, 0, *sizes[:2], tuple(sizes[2:])) for sizes in (footprint, box))
         call = Convolution(Source(read), Target(written), (0, 0, 0), *how, self.threads)
         held = library.prepared_floats(stage.in_channels, stage.out_channels, math.prod(how.taps), how.winograd)
+        held = 0 if how.few_tiles else held
         if self.dtype != torch.float32:  # The weights may need a copy in float32.
             held += stage.weight_elements(3)
         activated = math.prod(footprint) * self.dtype.itemsize if stage.conv.upsamples and stage.groups else 0

@@ -9,7 +9,7 @@
 struct Convolution {
     Source source;
     Target target;  // For the weight's gradient, its volume is the gradient of the result.
-    Index origin[3], taps[3], stride, winograd, threads;
+    Index origin[3], taps[3], stride, winograd, few_tiles, threads;
 
     Index inputs() const { return source.volume.channels; }
     Index outputs() const { return target.volume.channels; }

@@ -3,9 +3,8 @@
 // Those that compute return 1 if they ran out of memory, and otherwise 0.
 
 #include "direct.h"
+#include "few_tiles.h"
 #include "upsampling.h"
-#include "winograd.h"
-#include "winograd_gradient.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default"))) Index
 
@@ -39,6 +38,7 @@ EXPORT prepare(const Weight* weight, Index winograd, float* prepared, Index thre
 }
 
 EXPORT convolve_scratch(const Convolution* c) {
+    if (c->few_tiles) return FewTiles(*c).forward_scratch();
     return c->winograd ? Winograd(*c).scratch_floats() : Direct(*c).forward_scratch();
 }
 
@@ -48,12 +48,18 @@ EXPORT convolve(const Convolution* c, float* prepared, float* scratch, double* m
     });
 }
 
+EXPORT convolve_few_tiles(const Convolution* c, const Weight* weight, float* scratch, double* moments) {
+    return guarded([&] { FewTiles(*c).forward(*weight, scratch, moments); });
+}
+
 EXPORT weight_gradient_scratch(const Convolution* c) {
+    if (c->few_tiles) return FewTiles(*c).backward_scratch();
     return c->winograd ? WinogradGradient(*c).scratch_floats() : Direct(*c).backward_scratch();
 }
 
 EXPORT weight_gradient(const Convolution* c, float* scratch, float* weight, double* bias) {
     return guarded([&] {
+        if (c->few_tiles) return FewTiles(*c).backward(scratch, weight, bias);
         c->winograd ? WinogradGradient(*c).backward(scratch, weight, bias) : Direct(*c).backward(scratch, weight, bias);
     });
 }

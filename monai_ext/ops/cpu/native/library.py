@@ -44,7 +44,7 @@ class Convolution(Structure):
         ("source", Source),
         ("target", Target),
         *_each(_Triple, "origin taps"),
-        *_each(c_int64, "stride winograd threads"),
+        *_each(c_int64, "stride winograd few_tiles threads"),
     )
 
 
@@ -66,6 +66,7 @@ _FUNCTIONS: dict[str, list[type]] = {
     "prepare": [POINTER(Weight), c_int64, c_void_p, c_int64],
     "convolve_scratch": [POINTER(Convolution)],
     "convolve": [POINTER(Convolution), c_void_p, c_void_p, c_void_p],
+    "convolve_few_tiles": [POINTER(Convolution), POINTER(Weight), c_void_p, c_void_p],
     "weight_gradient_scratch": [POINTER(Convolution)],
     "weight_gradient": [POINTER(Convolution), c_void_p, c_void_p, c_void_p],
     "upsampling_gradient": [POINTER(Volume), _Triple, POINTER(Volume), c_int64, c_int64],

@@ -26,7 +26,7 @@ _THREAD = threading.local()
 # footprint. Before that, the footprint is either upsampled, or multiplied by `scale` and moved by `shift`.
 _INPUT = (
     "Tensor footprint, Tensor? scale, Tensor? shift, bool silu, str upsampling, "
-    "int[] origin, int[] taps, int stride, bool winograd"
+    "int[] origin, int[] taps, int stride, bool winograd, bool few_tiles"
 )
 _NORM = "Tensor mean, Tensor scale, Tensor shift, bool silu"
 
@@ -99,17 +99,22 @@ def _convolution(
     taps: Sequence[int],
     stride: int,
     winograd: bool,
+    few_tiles: bool,
 ) -> Convolution:
     volume = _volume("footprint", footprint, (target.volume.samples, *footprint.shape[1:]))
     if (scale is None) != (shift is None) or (silu and scale is None) or (upsampling and scale is not None):
         raise ValueError("A norm needs both scale and shift, SiLU needs a norm, and upsampling allows none.")
     if len(origin) != 3 or max(map(abs, origin)) >= 2**40 or len(taps) != 3 or not {*taps} <= {1, 2, 3}:
         raise ValueError(f"Each of three axes needs an origin and 1 to 3 taps, not {origin} and {taps}.")
-    if stride not in ((1,) if upsampling or winograd else (1, 2)) or (winograd and {*taps} != {3}):
+    if (
+        stride not in ((1,) if upsampling or winograd else (1, 2))
+        or (winograd and {*taps} != {3})
+        or few_tiles > winograd
+    ):
         raise ValueError(f"There is no convolution with {stride=}, {taps=}, {upsampling=} and {winograd=}.")
     factors = _dense("scale", scale, *footprint.shape[:2]), _dense("shift", shift, *footprint.shape[:2])
     source = Source(volume, *factors, silu, _upsampling_number(upsampling))
-    return Convolution(source, target, tuple(origin), tuple(taps), stride, winograd, threads)
+    return Convolution(source, target, tuple(origin), tuple(taps), stride, winograd, few_tiles, threads)
 
 
 def _norm(
@@ -120,42 +125,55 @@ def _norm(
     return NormGradient(*volumes, *factors, silu, threads)
 
 
-@_operator("Tensor weight, int[] taps, bool winograd, Tensor(a!) prepared")
-def prepare(instructions: str, threads: int, weight: Tensor, taps: list[int], winograd: bool, prepared: Tensor) -> int:
-    """Lay out these taps of a weight `[outputs, inputs, all taps]`, in this order, for `convolve`."""
+def _weight(weight: Tensor, taps: Sequence[int], winograd: bool) -> Weight:
     if weight.ndim != 3 or not weight.numel() or weight.dtype != torch.float32:
         raise ValueError(f"weight must be float32 [outputs, inputs, taps], not {_describe(weight)}.")
     if not (27 if winograd else 1) <= len(taps) <= 27 or not all(0 <= tap < weight.shape[2] for tap in taps):
         raise ValueError(f"The taps {taps} don't suit a weight of shape {tuple(weight.shape)} with {winograd=}.")
-    library = load(instructions)
-    (outputs, inputs, _) = weight.shape
-    room = _dense("prepared", prepared, library.prepared_floats(inputs, outputs, len(taps), winograd))
     offsets = tuple(tap * weight.stride(2) for tap in taps)
-    described = Weight(weight.data_ptr(), outputs, inputs, len(taps), *weight.stride()[:2], offsets)
+    return Weight(weight.data_ptr(), *weight.shape[:2], len(taps), *weight.stride()[:2], offsets)
+
+
+@_operator("Tensor weight, int[] taps, bool winograd, Tensor(a!) prepared")
+def prepare(instructions: str, threads: int, weight: Tensor, taps: list[int], winograd: bool, prepared: Tensor) -> int:
+    """Lay out these taps of a weight `[outputs, inputs, all taps]`, in this order, for `convolve`."""
+    library = load(instructions)
+    described = _weight(weight, taps, winograd)
+    room = _dense("prepared", prepared, library.prepared_floats(weight.shape[1], len(weight), len(taps), winograd))
     return library.prepare(described, winograd, room, threads)
 
 
-@_operator(f"Tensor(a!) out, Tensor(b!)? moments, Tensor prepared, Tensor? bias, Tensor? residual, {_INPUT}")
+@_operator(
+    f"Tensor(a!) out, Tensor(b!)? moments, Tensor prepared, int[] order, Tensor? bias, Tensor? residual, {_INPUT}"
+)
 def convolve(
     instructions: str,
     threads: int,
     out: Tensor,
     moments: Tensor | None,
     prepared: Tensor,
+    order: list[int],
     bias: Tensor | None,
     residual: Tensor | None,
     *source: Any,
 ) -> int:
-    """Write the convolution plus `bias` and `residual` to `out`, and the moments of that to `moments`."""
+    """Write the convolution plus `bias` and `residual` to `out`, and the moments of that to `moments`.
+
+    With `few_tiles`, nothing is prepared: `prepared` and `order` are what `prepare` would be given.
+    """
     library = load(instructions)
     box = _volume("out", out, written=True)
     added = Volume() if residual is None else _volume("residual", residual, out.shape)
     call = _convolution(threads, Target(box, added, _dense("bias", bias, box.channels)), *source)
-    floats = library.prepared_floats(call.source.volume.channels, box.channels, math.prod(call.taps), call.winograd)
+    inputs = call.source.volume.channels
     result = _dense("moments", moments, 3, *out.shape[:2], 1, dtype=torch.float64)
-    weights = _dense("prepared", prepared, floats)
     room = scratch().take(library.convolve_scratch(call))
-    return library.convolve(call, weights, room.data_ptr(), result)
+    if not call.few_tiles:
+        floats = library.prepared_floats(inputs, box.channels, math.prod(call.taps), call.winograd)
+        return library.convolve(call, _dense("prepared", prepared, floats), room.data_ptr(), result)
+    if prepared.shape[:2] != (box.channels, inputs):
+        raise ValueError(f"The weight must be from {inputs} to {box.channels} channels, not {_describe(prepared)}.")
+    return library.convolve_few_tiles(call, _weight(prepared, order, True), room.data_ptr(), result)
 
 
 @_operator(f"Tensor(a!) weight, Tensor(b!) bias, Tensor grad, {_INPUT}")

@@ -23,6 +23,34 @@ inline void read_planes(const Convolution& convolution, const Block& block, Rang
     block.to_planes<FromInputs>(read, pitch, ring, planes);
 }
 
+// G on all three axes, for a strip of at most FLOATS weights. Each point goes to `place(point)`, and is then `done`.
+template <Index FLOATS, class Place, class Done>
+void to_points(const Weight& weight, Range rows, Range columns, Place place, Done done) {
+    alignas(CACHE_LINE) float taps[27][FLOATS], along_x[9][FLOATS], along_y[3][FLOATS];
+    Vector values[27];
+    for (Index row = 0; row < rows.size(); row++)
+        for (Index column = 0; column < columns.size(); column += LANES) {
+            weight.read(rows.begin + row, columns.begin + column, values);
+            for (Index tap = 0; tap < 27; tap++) store(taps[tap] + row * columns.size() + column, values[tap]);
+        }
+    auto evaluate = [floats = rows.size() * columns.size()](Index point, const float* first, Index spacing, float* to) {
+        float a = FILTER[point][0], b = FILTER[point][1], c = FILTER[point][2];
+        const float *second = first + spacing, *third = second + spacing;
+        UNROLL for (Index i = 0, end = floats; i < end; i += LANES)
+            store(to + i, a * load(first + i) + b * load(second + i) + c * load(third + i));
+    };
+    for (Index x = 0, point = 0; x < POINTS; x++) {
+        for (Index tap = 0; tap < 9; tap++) evaluate(x, taps[tap], 9 * FLOATS, along_x[tap]);
+        for (Index y = 0; y < POINTS; y++) {
+            for (Index tap = 0; tap < 3; tap++) evaluate(y, along_x[tap], 3 * FLOATS, along_y[tap]);
+            for (Index z = 0; z < POINTS; z++, point++) {
+                evaluate(z, along_y[0], FLOATS, place(point));
+                done(point);
+            }
+        }
+    }
+}
+
 // Room for `count` buffers in each worker's scratch memory.
 struct Room {
     Index spacing, start;
@@ -49,27 +77,8 @@ public:
         Index strips = ceil_div(weight.inputs, STRIP_ROWS);
         parallel_for(all.panels() * strips, threads, [&](Index task, Index) {
             Range columns = all.columns(task / strips), rows = Range{0, weight.inputs}.part(task % strips, strips);
-            alignas(CACHE_LINE) float taps[27][STRIP], along_x[9][STRIP], along_y[3][STRIP];
-            Vector values[27];
-            for (Index row = 0; row < rows.size(); row++)
-                for (Index column = 0; column < columns.size(); column += LANES) {
-                    weight.read(rows.begin + row, columns.begin + column, values);
-                    for (Index tap = 0; tap < 27; tap++) store(taps[tap] + row * columns.size() + column, values[tap]);
-                }
-            auto evaluate = [&](Index point, const float* first, Index spacing, float* to) {
-                float a = FILTER[point][0], b = FILTER[point][1], c = FILTER[point][2];
-                for (Index i = 0; i < rows.size() * columns.size(); i += LANES)
-                    store(to + i,
-                          a * load(first + i) + b * load(first + spacing + i) + c * load(first + 2 * spacing + i));
-            };
-            for (Index x = 0, point = 0; x < POINTS; x++) {
-                for (Index tap = 0; tap < 9; tap++) evaluate(x, taps[tap], 9 * STRIP, along_x[tap]);
-                for (Index y = 0; y < POINTS; y++) {
-                    for (Index tap = 0; tap < 3; tap++) evaluate(y, along_x[tap], 3 * STRIP, along_y[tap]);
-                    for (Index z = 0; z < POINTS; z++, point++)
-                        evaluate(z, along_y[0], STRIP, all.at(point, columns.begin) + rows.begin * columns.size());
-                }
-            }
+            auto place = [&](Index point) { return all.at(point, columns.begin) + rows.begin * columns.size(); };
+            to_points<STRIP>(weight, rows, columns, place, [](Index) {});
         });
     }
 
