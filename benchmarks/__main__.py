@@ -26,6 +26,7 @@ SECTIONS = [
     "compilation",
     "cache",
     "diffusion",
+    "whole_step",
     "patches",
     "large",
 ]

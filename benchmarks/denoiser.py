@@ -136,7 +136,7 @@ def one_call(network: torch.nn.Module, case: Case, half: bool = False, replays: 
     return call
 
 
-def _prepare_on_a_cpu(case: Case, is_ours: bool) -> Work:
+def prepare_on_a_cpu(case: Case, is_ours: bool) -> Work:
     network = build(case.step, "cpu", is_ours)
     one_call(network, case._replace(size=(8, 8, 8)))()
     return one_call(network, case)
@@ -156,7 +156,7 @@ def measure_on_a_gpu(device: str, case: Case, is_ours: bool, compiles: bool = Fa
 def run(device: str) -> Iterator[Row]:
     if device == "cpu":
         for case in CPU_CASES:
-            setups = [partial(_prepare_on_a_cpu, case, is_ours) for is_ours in (True, False)]
+            setups = [partial(prepare_on_a_cpu, case, is_ours) for is_ours in (True, False)]
             ours, peer = measure_in_turns(*setups, rounds={"train": 1, "small": 7}.get(case.step, 3))
             yield from compare(str(case), ours, peer, case.speed, case.peak)
         return

@@ -69,7 +69,7 @@ def _prepare(runtime: Runtime, checkpointed: bool) -> Callable[[dict[str, Any]],
     model = DiffusionModel(define("denoiser", MAISI_DENOISER), define_scheduler("rflow"), runtime.device)
     if checkpointed:
         enable_gradient_checkpointing(model)
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-5)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-5, fused=True)
 
     def step(item: dict[str, Any]) -> None:
         l1_loss(*model(item["image"][None], model.conditions([item]))).backward()

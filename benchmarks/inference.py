@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from benchmarks import beside_openvino
 from benchmarks.harness import Row, measure_in_turns
 from benchmarks.work import BASELINE, OURS, beside_peers, compare, prepare, side_by_side
 from monai_ext.utils.hardware import cpu_flags
@@ -22,6 +23,8 @@ _TARGETS = [
 def run(device: str) -> Iterator[Row]:
     for step, size, speed, peak in _TARGETS:
         yield from beside_peers(device, step, size, speed, peak)
+
+    yield from beside_openvino.run(device)
 
     if device == "cpu":  # Each of them has a thread for every core.
         setup = partial(prepare, device, "encode", (64,) * 3, OURS)

@@ -19,8 +19,12 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from monai_ext import networks
+from monai_ext.execution.graph import Node
+from monai_ext.execution.single_block import run_block
 from monai_ext.networks import accelerate, disable_gradient_checkpointing, enable_gradient_checkpointing
 from monai_ext.networks.acceleration import constant_weights, embed_in_slabs
+from monai_ext.ops.geometry import SAME
+from monai_ext.ops.stage import Stage, Weights
 from tests import reference
 from tests.networks.diffusion_reference import CLASSES, arguments_for, build, differentiate, predict, twins
 from tests.reference import assert_equal, assert_same_pass, error, volume, winograd_everywhere
@@ -87,6 +91,14 @@ def test_equals_monai_with_winograd_and_checkpointing(updown, kernels, monkeypat
     ours, theirs = twins(resblock_updown=updown)
     with winograd_everywhere():
         assert_same_pass(differentiate(enable_gradient_checkpointing(ours), X), differentiate(theirs, X))
+
+
+@pytest.mark.parametrize("joined_bytes", [0, 1 << 26])
+def test_a_stage_may_add_its_own_input(joined_bytes, monkeypatch):
+    monkeypatch.setattr("monai_ext.execution.running.stagewise._JOINED_BYTES", joined_bytes)
+    conv, x = nn.Conv3d(3, 3, 3, padding=1), X.clone().requires_grad_()
+    out = run_block(conv, (Node(Stage(SAME, 3, 3), 0, residual=0),), [Weights(conv.weight, conv.bias)], x)
+    assert_equal(*(torch.autograd.grad(y.sin().sum(), [x, conv.weight]) for y in (out, conv(x) + x)))
 
 
 @pytest.mark.slow

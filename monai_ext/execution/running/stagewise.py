@@ -64,7 +64,7 @@ def run_stagewise(
             values = {activations.start - 1: (x, moments)}
             for activation in activations:
                 node = graph.node(activation)
-                residual = None if node.residual is None else values[node.residual][0]
+                residual = None if node.residual is None or node.residual == node.input else values[node.residual][0]
                 if activation in runner.steps:
                     values[activation] = compute(range(activation, activation + 1), *values[node.input], residual)
                 else:
