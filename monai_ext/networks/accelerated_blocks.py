@@ -25,7 +25,7 @@ from monai_ext.networks.mixins import Mixin
 from monai_ext.ops.stage import Weights
 from monai_ext.utils.torch_compat import children, has_hooks
 
-CPU_PLAIN_WORK = 1 << 21
+CPU_PLAIN_WORK = 1 << 19
 """Below this many voxels times pairs of channels, a block has been measured to be faster on a CPU as plain modules."""
 
 _JOINED = dict.fromkeys(("to_q", "to_k", "to_v"), nn.Linear) | dict.fromkeys(
