@@ -43,6 +43,7 @@ _FINALISTS = 3
 _STEPS = 10
 # A match that covers less than this share of the sample's detail counts for less.
 _LEAST_OVERLAP = 0.5
+_CHUNK = 4
 
 
 class Thumbnails:
@@ -73,14 +74,17 @@ class AlignedSearch:
 
     def __init__(self, real: Sequence[Tensor]) -> None:
         self.real = real
-        self.spectra = torch.stack([torch.fft.rfftn(_coarse_detail(thumbnail)) for thumbnail in real])
+        coarse = torch.empty(len(real), *(length // _COARSE for length in real[0].shape))
+        for row, thumbnail in zip(coarse, real, strict=True):
+            row[:] = _coarse_detail(thumbnail)
+        self.spectra = torch.fft.rfftn(coarse, dim=(1, 2, 3))
 
     def __call__(self, thumbnail: Tensor, skip: Collection[int] = ()) -> Match | None:
         """Return the best match but for the real scans in `skip`, or None if there is too little to compare."""
         every = _probes(thumbnail)
         if len(every) < _FEW:
             return None
-        probes = every[torch.randperm(len(every), generator=torch.Generator().manual_seed(0))[:_PROBES]]
+        probes = every[torch.randperm(len(every), generator=torch.Generator().manual_seed(0))[:_PROBES]].long()
         values = thumbnail[probes.unbind(-1)].float()
         shifted, shifts = self._best_shifts(thumbnail)
         in_place = self._in_place(values[:_FEW], probes[:_FEW])
@@ -102,11 +106,13 @@ class AlignedSearch:
     def _best_shifts(self, thumbnail: Tensor) -> tuple[Tensor, Tensor]:
         """For each flip and real scan, the highest correlation over all coarse shifts, and that shift."""
         coarse = _coarse_detail(thumbnail)
-        best = []
-        for axes in FLIPS:
-            spectrum = torch.fft.rfftn(coarse.flip(axes)).conj()
-            best.append(torch.fft.irfftn(self.spectra * spectrum, coarse.shape).flatten(1).max(dim=1))
-        correlations, places = map(torch.stack, zip(*best, strict=True))
+        spectra = torch.stack([torch.fft.rfftn(coarse.flip(axes)).conj() for axes in FLIPS])
+        correlations = torch.empty(len(FLIPS), len(self.real))
+        places = torch.empty_like(correlations, dtype=torch.long)
+        for start in range(0, len(self.real), _CHUNK):
+            chunk = slice(start, start + _CHUNK)
+            by_shift = torch.fft.irfftn(spectra[:, None] * self.spectra[chunk], coarse.shape)
+            correlations[:, chunk], places[:, chunk] = by_shift.flatten(2).max(dim=2)
         size = torch.tensor(coarse.shape)
         shifts = (torch.stack(torch.unravel_index(places, coarse.shape), dim=-1) + size // 2) % size - size // 2
         return correlations, _COARSE * shifts.float()
@@ -181,7 +187,7 @@ def _probes(thumbnail: Tensor) -> Tensor:
     probes = []
     for axis, step in enumerate(_GAP * torch.eye(3, dtype=torch.long)):
         first = known.unfold(axis, 2 * _GAP + 1, 1)[..., ::_GAP].all(dim=-1).nonzero()
-        probes.append(first[:, None] + torch.arange(3)[:, None] * step)
+        probes.append(first.short()[:, None] + (torch.arange(3)[:, None] * step).short())
     return torch.cat(probes)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from monai_ext.data.errors import ScanError
+from monai_ext.ops.memory import trim_heap
 from monai_ext.workflows.scoring.alignment import AlignedSearch, Thumbnails
 from monai_ext.workflows.scoring.fingerprints import Match, fingerprint, nearest
 from monai_ext.workflows.scoring.inputs import ENOUGH_SCANS, kept_real_voxels
@@ -85,6 +86,11 @@ class CopySearch:
         evidence = "record" if is_recorded and not is_close else test
         self.findings[sample] = Finding(is_copy, evidence, self.real[match.index], match, self.thresholds[test])
 
+    def close(self) -> None:
+        """Free the thumbnails, after the last sample."""
+        self._thumbnails.clear()
+        trim_heap()
+
     @cached_property
     def between_real(self) -> list[dict[str, float]]:
         """For some real scans, each test's distance to the nearest scan of another patient."""
@@ -121,6 +127,7 @@ class CopySearch:
     def _matches(self, thumbnail: Tensor, own_fingerprint: Tensor, skip: Collection[int] = ()) -> dict[str, Match]:
         if len(skip) == len(self.real):
             return {}
+        trim_heap()
         aligned = self._aligned(thumbnail, skip)
         coarse = nearest(own_fingerprint, torch.stack(self._fingerprints), skip)
         return {"aligned": aligned, "fingerprint": coarse} if aligned else {"fingerprint": coarse}

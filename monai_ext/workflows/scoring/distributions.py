@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
+from monai_ext.ops.memory import trim_heap
+
 __all__: list[str] = []
 
 METRICS = ("fid", "kid", "precision", "recall")
@@ -120,5 +122,7 @@ def _share_covered(scans: Tensor, by: Tensor, patients: Tensor) -> float:
 
 
 def _chunks(count: int, size: int) -> Iterator[slice]:
-    """Results go straight into a tensor for all chunks: small ones left between large ones would fragment the heap."""
-    return (slice(start, start + size) for start in range(0, count, size))
+    """Yield the rows of each chunk, and hand back its memory, which the allocator would keep without reusing it."""
+    for start in range(0, count, size):
+        yield slice(start, start + size)
+        trim_heap()

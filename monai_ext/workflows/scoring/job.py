@@ -80,6 +80,8 @@ def score(settings: ScoreSettings) -> dict[str, Any]:
         drawn = summarise(sample_scans, "Samples", {kind: each.check for kind, each in searches.items() if each.real})
         if not drawn:
             raise FailedInputsError(report)
+        for search in searches.values():
+            search.close()
         comparisons = []
         for name, own in sorted(drawn.items()):
             others = known.get(name, [])

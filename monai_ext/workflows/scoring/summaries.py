@@ -26,6 +26,7 @@ from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.geometry import Geometry
 from monai_ext.data.transforms.intensity import default_intensity_range
 from monai_ext.data.transforms.preprocessing import Preprocessing
+from monai_ext.ops.memory import trim_heap
 from monai_ext.workflows.batch.pipeline import attempt
 from monai_ext.workflows.batch.report import Report
 from monai_ext.workflows.scoring.inputs import kind_of
@@ -92,6 +93,7 @@ class Summariser:
                 for modality, summary in self._summarise(scan, searches):
                     summaries[modality].append(summary)
                 self.report.done[str(scan.path)] = "scored"
+            trim_heap()  # What is kept of each scan would otherwise pin the megabytes that were freed around it.
         return dict(summaries)
 
     def blurred(self, modality: str, summary: Summary) -> Summary:
