@@ -19,7 +19,7 @@ class Command(NamedTuple):
 
 
 GROUPS = {
-    "train": "train an autoencoder, a diffusion model or a ControlNet; the same command resumes",
+    "train": "train all that samples need, or one model; the same command resumes",
     "cache": "inspect, prune, export or import a latent cache",
 }
 COMMANDS = {
@@ -35,6 +35,11 @@ COMMANDS = {
     "decode": Command("decode a cache to scans on their sources' grids", batch.DecodeSettings, "workflows:decode"),
     "reconstruct": Command(
         "encode and decode scans, without a cache", batch.ReconstructSettings, "workflows:reconstruct"
+    ),
+    "train all": Command(
+        "train the autoencoder, encode, and train the diffusion model, as planned from the scans",
+        training.WholeTraining,
+        "workflows.training.everything:run_all",
     ),
     "train autoencoder": Command(
         "train the autoencoder on scans", training.AutoencoderTraining, "workflows.training.jobs:run_training"

@@ -29,8 +29,6 @@ from monai_ext.workflows.decoding import decode
 from monai_ext.workflows.encoding import encode
 from monai_ext.workflows.sampling.jobs import sample
 from monai_ext.workflows.training.jobs import train, train_diffusion
-from monai_ext.workflows.training.loop import TrainingLoop
-from monai_ext.workflows.training.presets import from_preset
 
 __all__: list[str] = []
 
@@ -38,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 NIBABEL_SCAN = Path(nibabel.__file__).parent / "tests" / "data" / "anatomical.nii"
 
-_AUTOENCODER_STEPS = 300
+_AUTOENCODER_STEPS = 100
 _DIFFUSION_STEPS = 400
 _MOST_SCANS = 4
 _NOTICE = "These are demonstration models, trained for a minute or two. They show the workflow, not MAISI's quality."
@@ -66,13 +64,13 @@ def demo(inputs: Sequence[str | os.PathLike], output_dir: str | os.PathLike, mod
     if len(scans) > _MOST_SCANS:
         logger.info("To be quick, the demo takes only the first %d of the %d scans.", _MOST_SCANS, len(scans))
     scans = [replace(scan, modality=_modality_of(scan)) for scan in scans[:_MOST_SCANS]]
-    size, spacing = _small_grid(scans)
+    spacing = _coarse_spacing(scans)
     _clear(folder)
     with changing_files():
-        _run(scans, size, Preprocessing(spacing), runtime, folder)
+        _run(scans, Preprocessing(spacing), runtime, folder)
 
 
-def _run(scans: list[Scan], size: list[int], preprocessing: Preprocessing, runtime: Runtime, folder: Path) -> None:
+def _run(scans: list[Scan], preprocessing: Preprocessing, runtime: Runtime, folder: Path) -> None:
     datalist = folder / "demo_datalist.json"
     cache = folder / "cache"
     entries = [{"image": str(scan.path), "modality": scan.modality} for scan in scans]
@@ -80,44 +78,18 @@ def _run(scans: list[Scan], size: list[int], preprocessing: Preprocessing, runti
 
     logger.info("%s\n\n1. Train a small autoencoder", _NOTICE)
     weights = train(
-        datalist,
-        folder,
-        _loop(_AUTOENCODER_STEPS, 1e-3, batch_size=2),
-        autoencoder=from_preset("small_autoencoder"),
-        quick_start=True,
-        patch_size=32,
-        augmentation=[],
-        mr_augmentation=[],
-        scans_in_memory=_MOST_SCANS,
-        preprocessing=preprocessing,
-        runtime=runtime,
+        datalist, folder, small=True, max_steps=_AUTOENCODER_STEPS, preprocessing=preprocessing, runtime=runtime
     )
     logger.info("\n2. Encode into a latent cache, and decode")
-    encode(datalist, weights, cache, preprocessing=preprocessing, runtime=runtime)
+    encode(datalist, weights, cache, runtime=runtime)
     decode(weights, cache, folder / "decoded", runtime=runtime)
     pictures = _draw_reconstructions(LatentCache(cache), weights, preprocessing, runtime, folder / "pictures")
 
     logger.info("\n3. Train a tiny diffusion model on the cache, and draw a sample")
-    denoiser = from_preset("small_denoiser")
-    loop = _loop(_DIFFUSION_STEPS, 1.5e-3, batch_size=4 if max(size) == 32 else 1)
-    model = train_diffusion(
-        folder, loop, cache_dir=cache, denoiser=denoiser, quick_start=True, label_dropout=0, runtime=runtime
-    )
+    model = train_diffusion(folder, cache_dir=cache, small=True, max_steps=_DIFFUSION_STEPS, runtime=runtime)
     sample(weights, model, folder / "samples", runtime=runtime)
     pictures += (folder / "samples").glob("*.png")
     logger.info("\nLook at:\n  %s\n%s", "\n  ".join(map(str, pictures)), _NOTICE)
-
-
-def _loop(steps: int, learning_rate: float, batch_size: int) -> TrainingLoop:
-    return TrainingLoop(
-        max_steps=steps,
-        learning_rate=learning_rate,
-        warmup_steps=10,
-        lr_schedule=lambda step: 1 - step / steps,
-        batch_size=batch_size,
-        checkpoint_every=steps,
-        num_workers=0,
-    )
 
 
 def _modality_of(scan: Scan) -> str:
@@ -130,13 +102,13 @@ def _modality_of(scan: Scan) -> str:
     return modality
 
 
-def _small_grid(scans: Sequence[Scan]) -> tuple[list[int], list[float]]:
-    """The size and spacing of a small box that holds each scan, and that the largest fills without padding."""
+def _coarse_spacing(scans: Sequence[Scan]) -> list[float]:
+    """The spacing of a small box that holds each scan, and that the largest fills without padding."""
     geometries = [Preprocessing()(scan)[1] for scan in scans]
     size = np.where(np.max([each.extent for each in geometries], axis=0) < 48, 32, 64)
     spacing = np.max([np.multiply(each.extent, each.spacing) for each in geometries], axis=0) / size
     logger.info("To be quick, the demo resamples to %s voxels.", "×".join(map(str, size)))
-    return size.tolist(), spacing.tolist()
+    return spacing.tolist()
 
 
 def _clear(folder: Path) -> None:

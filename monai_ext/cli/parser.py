@@ -12,7 +12,7 @@ from monai_ext import __version__
 from monai_ext.cli.commands import COMMANDS, GROUPS
 from monai_ext.settings.declaration import REQUIRED, Setting, Settings
 from monai_ext.settings.kinds import SWITCH
-from monai_ext.settings.training import Training
+from monai_ext.settings.training import Training, WholeTraining
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -101,4 +101,4 @@ def _read(settings: type[Settings], name: str, words: str | list[str]) -> Any:
 
 def _undoes_overlays(settings: type[Settings], name: str) -> bool:
     """Whether the flag takes `false` or `null`, to take back what an overlay has set."""
-    return issubclass(settings, Training) and name != "small"
+    return issubclass(settings, Training | WholeTraining) and name != "small"

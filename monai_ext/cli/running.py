@@ -17,7 +17,7 @@ from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.parallel.errors import noting_failure
 from monai_ext.runtime.runtime import Runtime
 from monai_ext.settings.shared import PreprocessingSettings, RuntimeSettings
-from monai_ext.settings.training import Training
+from monai_ext.settings.training import Training, WholeTraining
 from monai_ext.utils.files import printable
 from monai_ext.utils.status import exit_status, reset_status
 from monai_ext.workflows.batch.report import FailedInputsError
@@ -55,7 +55,7 @@ def run_command(command: Command, options: dict[str, Any]) -> int:
 
 def _call(command: Command, options: dict[str, Any]) -> Any:
     function = pkgutil.resolve_name(f"monai_ext.{command.function}")
-    if issubclass(command.settings, Training):
+    if issubclass(command.settings, Training | WholeTraining):
         return function(command.settings, options)
     shared = {each.name for each in command.settings.shared}
     for argument, (holder, settings) in _SHARED.items():

@@ -28,8 +28,8 @@ from monai_ext.diffusion.definitions import (
 from monai_ext.diffusion.model import DiffusionModel
 from monai_ext.execution import modes
 from monai_ext.networks.acceleration import embed_in_slabs
-from monai_ext.networks.weights.folder import read_model, write_model
-from monai_ext.networks.weights.hub import CONTROLNETS, locate, published_name
+from monai_ext.networks.weights.folder import DATA_KEY, read_model, write_model
+from monai_ext.networks.weights.hub import CONTROLNETS, known_as, locate, published_name
 from monai_ext.networks.weights.runs import find_model
 from monai_ext.networks.weights.state_dicts import StateDict, load_strictly, plain_key, unwrap
 
@@ -113,7 +113,8 @@ class ControlNetModel(nn.Module):
         denoiser_id: the `denoiser_id` of the diffusion model that it was trained with, if known.
         labels: the labels that it was trained on, if known.
         lesion_labels: the labels that guidance pushes towards.
-        published: its name, if it was loaded by the name of one of NVIDIA's models.
+        data: what it remembers of its scans: their `spacing`, `fill_body`, and whether `zero_is_air`. It may be empty.
+        published: its name, if it is one of NVIDIA's models.
 
     Example:
         A latent that follows a label map::
@@ -137,6 +138,7 @@ class ControlNetModel(nn.Module):
         self.denoiser_id: str | None = None
         self.labels: list[int] = []
         self.lesion_labels: list[int] = []
+        self.data: dict[str, Any] = {}
         self.published: str | None = None
         # How many times shorter each axis of a latent must be than that of its label map.
         self.downsampling: int = 2 ** (len(self.network.controlnet_cond_embedding.blocks) // 2)
@@ -171,6 +173,7 @@ class ControlNetModel(nn.Module):
         weights = find_model(weights, "controlnet")
         content, config = read_model(locate(weights, CONTROLNETS))
         state = unwrap(content, weights)
+        name = known_as(weights, CONTROLNETS) if config is None else published_name(weights, CONTROLNETS)
         if config is None:
             config = {"controlnet": _describe_bare_file(state, denoiser, weights)}
             state = without_unused_projections(state, config["controlnet"], weights)
@@ -182,7 +185,8 @@ class ControlNetModel(nn.Module):
         load_strictly(controlnet.network, state, weights)
         controlnet.autoencoder_id = config.get("autoencoder_id")
         controlnet.denoiser_id = config.get("denoiser_id")
-        controlnet.published = published_name(weights, CONTROLNETS)
+        controlnet.data = config.get(DATA_KEY, {})
+        controlnet.published = name
         controlnet.labels = list(_PUBLISHED_LABELS if controlnet.published else config.get("labels", []))
         controlnet.lesion_labels = list(PUBLISHED_LESIONS if controlnet.published else config.get("lesion_labels", []))
         return controlnet
@@ -200,10 +204,13 @@ class ControlNetModel(nn.Module):
             "denoiser_id": self.denoiser_id,
             "labels": self.labels,
             "lesion_labels": self.lesion_labels,
+            **({DATA_KEY: self.data} if self.data else {}),
         }
 
     def check_partner(self, model: DiffusionModel, downsampling: int) -> None:
         """Raise unless this can steer `model` with an autoencoder of this `downsampling`, and warn if it may not."""
+        if model.label_codes:
+            raise ValueError("This diffusion model follows label maps by itself, and takes no ControlNet.")
         if self.downsampling != downsampling:
             raise ValueError(
                 f"The ControlNet is for an autoencoder that downsamples by {self.downsampling}, not by {downsampling}."
@@ -216,7 +223,7 @@ class ControlNetModel(nn.Module):
         for name in ("in_channels", "block_out_channels", "num_res_blocks"):
             own, other = (torch.tensor(getattr(each, name)).tolist() for each in (self.network, model.denoiser))
             # One that was trained before the denoiser got given contrasts sees only the noisy latent.
-            if own != other and not (name == "in_channels" and own == model.denoiser.out_channels):
+            if own != other and not (name == "in_channels" and own == model.denoiser.out_channels and not model.prior):
                 raise ValueError(
                     f"The ControlNet has {name}={own}, but the denoiser has {other}. Use the diffusion model that it "
                     "was trained with."

@@ -48,10 +48,23 @@ SCHEDULERS = {
     "rflow_small": functools.partial(
         RFlowScheduler, use_discrete_timesteps=False, sample_method="logit-normal", loc=1.0, scale=1.5
     ),
+    # Larger latents get noisier timesteps, in training and in sampling, because more noise is needed to drown them.
+    "rflow_laptop": functools.partial(
+        RFlowScheduler,
+        use_discrete_timesteps=False,
+        sample_method="logit-normal",
+        loc=0.3,
+        scale=1.2,
+        use_timestep_transform=True,
+        base_img_size_numel=16**3,
+    ),
     "ddpm": functools.partial(
         DDPMScheduler, schedule="scaled_linear_beta", beta_start=0.0015, beta_end=0.0195, clip_sample=False
     ),
 }
+
+#: The schedulers of the overlay `small` give way to that of weights or of a resumed run, as its denoiser does.
+GIVING_WAY = ("rflow_small", "rflow_laptop")
 
 # The classes that run on the engine. A network of any other class runs as it is.
 _ACCELERATED = (DiffusionModelUNetMaisi, DiffusionModelUNet, ControlNetMaisi, ControlNet)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ def denoise(
     scheduler: Any,
     noise: torch.Tensor,
     init: torch.Tensor | None,
-    inpaint: torch.Tensor | None,
+    redrawn: torch.Tensor | None,
     progress: bool,
 ) -> torch.Tensor:
     """
@@ -26,17 +26,16 @@ def denoise(
     Args:
         predict: the denoiser, with the keyword arguments `x` and `timesteps`.
         scheduler: the result of `DiffusionModel.scheduler_for`.
-        noise: the noise to start from, `[1, C, X, Y, Z]`.
+        noise: the noise to start from, `[N, C, X, Y, Z]`.
         init: a scaled latent to which that noise is added, as much as the first timestep stands for.
-        inpaint: a mask of any size. Where it is 0 throughout a voxel of the latent, `init` is kept.
+        redrawn: where it is False, `init` is kept.
         progress: whether to show a progress bar.
     """
     timesteps = scheduler.timesteps
     on_device = timesteps.to(noise.device)  # One copy, because each would make the host wait for the device.
-    redrawn = None if inpaint is None else _shrunk(inpaint, noise)
     x = noise if init is None else scheduler.add_noise(init, noise, on_device[:1])
     for index, timestep in enumerate(tqdm(timesteps, disable=not progress)):
-        prediction = predict(x=x, timesteps=on_device[index : index + 1].float())
+        prediction = predict(x=x, timesteps=on_device[index : index + 1].float().expand(len(x)))
         x = scheduler.step(prediction, timestep, x)[0]
         if redrawn is not None and init is not None:
             # What is kept gets as much noise as the rest still has, so that the denoiser sees one scan.
@@ -45,12 +44,10 @@ def denoise(
     return x
 
 
-def _shrunk(mask: torch.Tensor, latent: torch.Tensor) -> torch.Tensor:
-    """Return which voxels of the latent the mask touches."""
-    size = latent.shape[2:]
+def touched_by(mask: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    """Return which voxels of a latent of this size the mask touches."""
     if mask.ndim != 5 or mask.shape[:2] != (1, 1) or any(a % b for a, b in zip(mask.shape[2:], size, strict=True)):
         raise ValueError(
             f"inpaint has the shape {list(mask.shape)}, but it must be [1, 1] and a multiple of {list(size)}."
         )
-    touched = adaptive_max_pool3d((mask.as_subclass(torch.Tensor) != 0).float(), size)
-    return touched.bool().to(latent.device)
+    return adaptive_max_pool3d((mask.as_subclass(torch.Tensor) != 0).float(), list(size)).bool()

@@ -8,15 +8,15 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict, replace
 from typing import Any, Protocol
 
 import torch
-from monai.utils import convert_to_tensor
 from torch import nn
+from torch.nn.functional import pad
 
 from monai_ext.diffusion.anatomy import without_lesions
 from monai_ext.diffusion.condition_embedding import (
-    EMBEDDING_NAME,
     FEATURES,
     add_condition_embedding,
     condition_features,
@@ -24,18 +24,16 @@ from monai_ext.diffusion.condition_embedding import (
 )
 from monai_ext.diffusion.conditions import Condition, describe_conditions, restore_conditions
 from monai_ext.diffusion.definitions import (
-    MAISI_DENOISER,
     Definition,
     build_network,
-    check_definition,
-    define,
-    define_scheduler,
-    read_switches,
-    same_training,
-    without_unused_projections,
 )
-from monai_ext.diffusion.denoising import denoise
+from monai_ext.diffusion.denoising import denoise, touched_by
 from monai_ext.diffusion.guidance import Guidance, drop_labels, unconditional
+from monai_ext.diffusion.inputs import EXTENT, LABELS, LABELS_GIVEN, Channels
+from monai_ext.diffusion.label_codes import LabelCodes
+from monai_ext.diffusion.loading import read_diffusion_model
+from monai_ext.diffusion.padding import Padding, cropped
+from monai_ext.diffusion.prior import Prior, inside_scan, place_channels
 from monai_ext.diffusion.schedule import (
     build_scheduler,
     draw_timesteps,
@@ -45,10 +43,9 @@ from monai_ext.diffusion.schedule import (
 )
 from monai_ext.execution.replay import replayed
 from monai_ext.networks.acceleration import constant_weights
-from monai_ext.networks.weights.folder import NEWEST_FORMAT_VERSION, read_model, write_model
-from monai_ext.networks.weights.hub import DENOISERS, locate, published_name
-from monai_ext.networks.weights.runs import find_model, where_kept
-from monai_ext.networks.weights.state_dicts import digest, load_strictly, unwrap
+from monai_ext.networks.weights.folder import DATA_KEY, write_model
+from monai_ext.networks.weights.runs import where_kept
+from monai_ext.networks.weights.state_dicts import digest, load_strictly
 from monai_ext.settings.kinds import LESIONS
 from monai_ext.utils.modalities import MODALITIES
 
@@ -84,6 +81,8 @@ class DiffusionModel(nn.Module):
         device: where the network is built.
         conditions: what `declared_conditions` of another model holds.
         given_contrasts: how many of a scan's contrasts are given. Their latents follow the noisy one in the input.
+        label_codes: how label maps become channels, if it draws those too.
+        prior: the Gaussian from which the denoiser predicts only the difference, if any.
 
     Attributes:
         denoiser: the network.
@@ -93,10 +92,12 @@ class DiffusionModel(nn.Module):
         given_contrasts: as above.
         autoencoder_id: the `weights_id` of the autoencoder whose latents it models, if known.
         modalities: the modalities that it was trained on, if known.
-        example: the size and conditions of one scan that it was trained on, if known.
+        example: the size and conditions of a usual scan that it was trained on, if known.
+        data: what else it remembers of those scans, such as their spacing and their sizes. It may be empty.
+        sampler: the one that it is sampled with by default.
         intensity_range: the intensities that became 0 and 1 in those scans, if the modality's rule wasn't used.
         label_dropout: the probability with which its training dropped class labels, if known. Guidance needs some.
-        published: its name, if it was loaded by the name of one of NVIDIA's models.
+        published: its name, if it is one of NVIDIA's models.
 
     Example:
         A denoising loop of your own, which gives what `sample` does::
@@ -106,7 +107,7 @@ class DiffusionModel(nn.Module):
 
             model = DiffusionModel.from_pretrained("run/diffusion")
             conditions = model.conditions([{"modality": "ct", "spacing": [1.5, 1.5, 2.0]}])
-            x = torch.randn(1, 4, 8, 8, 8)
+            x = torch.randn(1, model.denoiser.out_channels, 8, 8, 8)
             scheduler = model.scheduler_for(x.shape[2:], steps=10)
             with torch.no_grad():
                 for timestep in scheduler.timesteps:
@@ -126,6 +127,8 @@ class DiffusionModel(nn.Module):
         *,
         conditions: Mapping[str, Condition] | None = None,
         given_contrasts: int = 0,
+        label_codes: LabelCodes | None = None,
+        prior: Prior | None = None,
     ) -> None:
         super().__init__()
         self.definitions = {"denoiser": denoiser, "scheduler": scheduler}
@@ -134,12 +137,19 @@ class DiffusionModel(nn.Module):
         if conditions:
             add_condition_embedding(self.denoiser, conditions)
         self.given_contrasts = given_contrasts
+        self.label_codes = label_codes
+        self.prior = prior.to(device) if prior else None
+        labels = label_codes.channels if label_codes else 0
+        channels = Channels(self.denoiser.out_channels - labels, labels, has_place=prior is not None)
+        self.channels = replace(channels, given=self.denoiser.in_channels - sum(channels.parts))
         # RFlowScheduler never initialises itself as a Module, so it can't be a submodule.
         object.__setattr__(self, "scheduler", build_scheduler(scheduler))
         self.register_buffer("scale_factor", torch.ones((), device=device))
         self.autoencoder_id: str | None = None
         self.modalities: list[str] = []
         self.example: dict[str, Any] = {}
+        self.data: dict[str, Any] = {}
+        self.sampler = "euler"
         self.intensity_range: list[float] | None = None
         self.label_dropout: float | None = None
         self.published: str | None = None
@@ -169,42 +179,28 @@ class DiffusionModel(nn.Module):
                 the one that it was trained with, but may clip differently.
             device: where to put the model.
         """
-        weights = find_model(weights, "diffusion")
-        if denoiser is not None:
-            define("denoiser", denoiser)  # It admits a class of the user's own.
-        content, config = read_model(locate(weights, DENOISERS))
-        state = unwrap(content, weights)
-        name = published_name(weights, DENOISERS)
-        advice = ""
-        if config is None:
-            own_scheduler = DENOISERS[name].scheduler if name else scheduler
-            config = _describe_bare_file(content, denoiser or MAISI_DENOISER, own_scheduler, weights)
-            state = without_unused_projections(state, config["denoiser"], weights)
-            advice = "\nSet `denoiser` to the architecture that they were trained with."
-        elif not {"denoiser", "scheduler", "scale_factor"} <= config.keys():
-            raise ValueError(
-                f"{weights} is not a diffusion model. An autoencoder belongs under `weights`, and a ControlNet under "
-                "`controlnet_weights`."
-            )
-        schedule = _choose_scheduler(config["scheduler"], scheduler, weights)
-        unet_state = {key: value for key, value in state.items() if not key.startswith(f"{EMBEDDING_NAME}.")}
-        try:
-            check_definition(config["denoiser"], unet_state, weights)
-        except ValueError as error:
-            raise ValueError(f"{error}{advice}") from None
-
-        conditions = restore_conditions(config.get("conditions", {}), weights)
-        given_contrasts = config.get("given_contrasts", 0)
+        config, state, name = read_diffusion_model(weights, denoiser, scheduler)
         with torch.random.fork_rng(devices=[]):  # The initial weights are thrown away.
-            model = cls(config["denoiser"], schedule, device, conditions=conditions, given_contrasts=given_contrasts)
+            model = cls.from_config(config, device, weights)
         load_strictly(model.denoiser, state, weights)
-        # In NVIDIA's layout the factor lies beside the weights, where their scripts read it and may change it.
-        model.set_scale_factor(float(content["scale_factor"]) if "scale_factor" in content else config["scale_factor"])
+        model.set_scale_factor(config["scale_factor"])
         model.published = name
-        model.autoencoder_id = config.get("autoencoder_id")
-        model.modalities = config.get("modalities", [])
-        model.intensity_range = config.get("intensity_range")
-        model.example = dict(DENOISERS[name].defaults) if name else config.get("example", {})
+        return model
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], device: str | torch.device, source: object) -> DiffusionModel:
+        """Build the model of a `config`, with new weights. `source` names it in errors."""
+        model = cls(
+            config["denoiser"],
+            config["scheduler"],
+            device,
+            conditions=restore_conditions(config.get("conditions", {}), source),
+            given_contrasts=config.get("given_contrasts", 0),
+            label_codes=LabelCodes(**config["label_codes"]) if config.get("label_codes") else None,
+            prior=Prior(**config["prior"]) if config.get("prior") else None,
+        )
+        for name in ("autoencoder_id", "modalities", "example", DATA_KEY, "sampler", "intensity_range"):
+            setattr(model, name, config.get(name, getattr(model, name)))
         # A model that lists its modalities and no dropout was trained here from scratch, without any.
         model.label_dropout = config.get("label_dropout", 0.0 if model.modalities else None)
         return model
@@ -216,7 +212,7 @@ class DiffusionModel(nn.Module):
     @property
     def config(self) -> dict[str, Any]:
         """All that is saved besides the denoiser's weights."""
-        config = {
+        config: dict[str, Any] = {
             **self.definitions,
             "scale_factor": self.scale_factor.item(),
             "autoencoder_id": self.autoencoder_id,
@@ -226,9 +222,13 @@ class DiffusionModel(nn.Module):
             "label_dropout": self.label_dropout,
         }
         if self.declared_conditions or self.given_contrasts:
-            config["format_version"] = NEWEST_FORMAT_VERSION
             config["given_contrasts"] = self.given_contrasts
             config["conditions"] = describe_conditions(self.declared_conditions)
+        if self.data or self.label_codes or self.prior:
+            config[DATA_KEY] = self.data
+            config["sampler"] = self.sampler
+            config["label_codes"] = self.label_codes and asdict(self.label_codes)
+            config["prior"] = self.prior and self.prior.config
         return config
 
     def denoiser_id(self) -> str:
@@ -249,9 +249,7 @@ class DiffusionModel(nn.Module):
                 f"{autoencoder_id[:12]}, whose latents mean something else. Use the weights that it was trained with."
                 f"{where_kept(source, self.autoencoder_id)}"
             )
-        if self.denoiser.in_channels != channels or not (
-            self.given_contrasts or self.denoiser.out_channels == channels
-        ):
+        if self.channels.drawn + self.channels.given != channels or bool(self.channels.given) > self.given_contrasts:
             raise ValueError(
                 f"The latents of {source} have {channels} channels, but the denoiser has "
                 f"in_channels={self.denoiser.in_channels} and out_channels={self.denoiser.out_channels}."
@@ -264,7 +262,8 @@ class DiffusionModel(nn.Module):
         Args:
             items: each has `modality`, and `spacing` and the body regions if the denoiser takes them. A declared
                 condition that an item lacks is unknown. With several contrasts, `modality` lists them all with commas
-                between, and the first that isn't given decides the class label.
+                between, and the first that isn't given decides the class label. `extent` is the image's size without
+                its padding.
             label_dropout: the probability with which each declared condition becomes unknown, and with which all of
                 them do together with the class label.
         """
@@ -273,6 +272,8 @@ class DiffusionModel(nn.Module):
             result["class_labels"] = torch.tensor([self._class_label(item["modality"]) for item in items])
         if self.declared_conditions:
             result[FEATURES] = condition_features(self.declared_conditions, items, label_dropout)
+        if self.data.get("padding") and all("extent" in item for item in items):
+            result[EXTENT] = torch.stack([self._padding.extent_of(item) for item in items])
         result = drop_labels(result, len(items), label_dropout)
         return {name: value.to(self.scale_factor.device) for name, value in result.items()}
 
@@ -289,25 +290,47 @@ class DiffusionModel(nn.Module):
         """
         Add noise to latents, and let the denoiser predict. Returns the prediction and its target, for a loss.
 
+        The two are equal where there is nothing to learn: in the padding, and in a label map that is given.
+
         Args:
             latent: unscaled latents `[N, C, X, Y, Z]` of all contrasts, the given ones first, as a cache holds them.
             conditions: the result of `conditions`.
             timesteps: one for each latent. By default they are drawn at random.
             controlnet: a ControlNet that steers the denoiser.
-            mask: the label maps for that ControlNet, `[N, 1, ...]`, on the grid of the images that were encoded.
-            noise: what is added to the contrasts that aren't given. By default it is drawn at random.
+            mask: the label maps for that ControlNet or for `label_codes`, `[N, 1, ...]`, on the encoded images' grid.
+            noise: what is added, in the `noise_shape`. By default it is drawn at random.
         """
+        size = latent.shape[2:]
         latent = latent.to(self.scale_factor.device)
-        given = latent[:, : self._given_channels] if self.given_contrasts else None
-        clean = latent[:, self._given_channels :] * self.scale_factor
+        conditions = self._padding.within(conditions, latent)
+        latent = self._padding.pad_latent(latent)
+        mask = None if mask is None else self._padding.pad_mask(mask, size)
+        given, clean = latent.tensor_split([self.channels.given], dim=1)
+        clean = clean * self.scale_factor
+        is_learnt = torch.ones_like(clean, dtype=torch.bool)
+        if self.label_codes:
+            labels = self._label_channels(mask)
+            is_given = conditions.setdefault(LABELS_GIVEN, labels.new_zeros(len(labels), dtype=torch.bool))
+            conditions[LABELS] = labels
+            clean = torch.cat([clean, labels], dim=1)
+            is_learnt = torch.cat([is_learnt, ~_per_item(is_given).expand_as(labels)], dim=1)
+        if EXTENT in conditions:
+            is_learnt = is_learnt & (inside_scan(conditions[EXTENT], clean.shape[2:]) > 0)
+
         noise = torch.randn_like(clean) if noise is None else noise.to(clean.device)
         timesteps = (draw_timesteps(self.scheduler, clean) if timesteps is None else timesteps).to(clean.device)
         noisy = self.scheduler.add_noise(clean, noise, timesteps)
         embedded = None if controlnet is None or mask is None else controlnet.embed_mask(mask)
         prediction = self.predict(
-            noisy, timesteps, conditions, given=given, controlnet=controlnet, embedded_mask=embedded
+            noisy,
+            timesteps,
+            conditions,
+            given=given if self.given_contrasts else None,
+            controlnet=controlnet,
+            embedded_mask=embedded,
         )
-        return prediction, training_target(self.scheduler, clean, noise, timesteps)
+        target = training_target(self.scheduler, clean, noise, timesteps)
+        return cropped(torch.where(is_learnt, prediction, target), size), cropped(target, size)
 
     def predict(
         self,
@@ -323,7 +346,7 @@ class DiffusionModel(nn.Module):
         Run the denoiser once. Returns what a scheduler's `step` takes, in float32.
 
         Args:
-            x: noisy scaled latents `[N, C, X, Y, Z]`, on the model's device.
+            x: noisy scaled latents in the `noise_shape`, on the model's device.
             timesteps: one for each latent.
             conditions: the result of `conditions`.
             given: the unscaled latents of the given contrasts, if the model has any.
@@ -332,17 +355,34 @@ class DiffusionModel(nn.Module):
         """
         if (controlnet is None) != (embedded_mask is None):
             raise ValueError("A ControlNet needs a mask, and a mask needs a ControlNet. Give both or neither.")
-        if given is not None or self.given_contrasts:
-            given = self._checked("given", given, [len(x), self._given_channels, *x.shape[2:]])
-            x = torch.cat([x, given * self.scale_factor], dim=1)
         arguments = dict(conditions)
+        timesteps = timesteps.to(x.device).expand(len(x))
+        noise_share = _per_item(timesteps / self.scheduler.num_train_timesteps) if self.prior else x.new_ones(())
+        others = []
+        if given is not None or self.given_contrasts:
+            given = self._checked("given", given, [len(x), self.channels.given, *x.shape[2:]])
+            others.append(given * self.scale_factor)
+        extent = arguments.pop(EXTENT, None)
+        if self.prior:
+            others.append(place_channels(x.new_full((len(x), 3), math.inf) if extent is None else extent, x.shape[2:]))
+        if self.label_codes:
+            is_given = _per_item(arguments.pop(LABELS_GIVEN, x.new_zeros(len(x), dtype=torch.bool)))
+            is_clean = is_given & (torch.arange(x.shape[1], device=x.device) >= self.channels.drawn).view(-1, 1, 1, 1)
+            if LABELS in arguments:
+                x = torch.where(is_clean, torch.cat([x[:, : self.channels.drawn], arguments.pop(LABELS)], dim=1), x)
+            noise_share = noise_share * ~is_clean
+            others.append(is_given.expand_as(x[:, :1]).to(x.dtype))
         features = arguments.pop(FEATURES) if self.declared_conditions else None
-        timesteps = timesteps.to(x.device)
-        if controlnet is not None:
-            down, middle = controlnet(x, timesteps, arguments.get("class_labels"), embedded_mask)
-            arguments.update(down_block_additional_residuals=down, mid_block_additional_residual=middle)
-        with conditioned(self.denoiser, features):
-            return self.denoiser(x, timesteps=timesteps, **arguments).float()
+
+        def network(x: torch.Tensor) -> torch.Tensor:
+            x = torch.cat([x, *others], dim=1) if others else x
+            if controlnet is not None:
+                down, middle = controlnet(x, timesteps, arguments.get("class_labels"), embedded_mask)
+                arguments.update(down_block_additional_residuals=down, mid_block_additional_residual=middle)
+            with conditioned(self.denoiser, features):
+                return self.denoiser(x, timesteps=timesteps, **arguments).float()
+
+        return self.prior.velocity(network, x, noise_share) if self.prior else network(x)
 
     @torch.no_grad()
     def sample(
@@ -361,40 +401,55 @@ class DiffusionModel(nn.Module):
         controlnet: Steering | None = None,
         mask: torch.Tensor | None = None,
         lesion_labels: Sequence[int] | None = None,
+        sampler: str | None = None,
     ) -> torch.Tensor:
         """
-        Draw one unscaled latent `[1, C, *size]`. All noise comes from the CPU's generator, whatever the device.
+        Draw an unscaled latent `[N, C, *size]` for each item. All noise comes from the CPU's generator.
+
+        A model with `label_codes` and no `mask` draws a label map too. Its channels follow the latent's.
 
         Args:
             size: the latent's size.
-            conditions: the result of `conditions`, for one item.
+            conditions: the result of `conditions`.
             steps: as for `scheduler_for`.
             progress: whether to show a progress bar.
             guidance_scale: how strongly to push towards the class label, the declared conditions and the mask's
                 lesions. 0 turns guidance off.
-            noise: the noise to start from. By default it is drawn at random.
+            noise: the noise to start from, in the `noise_shape`. By default it is drawn at random.
             given: the unscaled latents of the given contrasts, if the model has any.
             init: an unscaled latent to start from, after noise is added to it.
             strength: how much noise that is, as for `scheduler_for`. By default it is 0.5, or 1 with `inpaint`.
             inpaint: a mask `[1, 1, ...]` on the grid of the image or of the latent. Where it is 0, `init` is kept.
             controlnet: a ControlNet that steers the denoiser.
-            mask: the label map for that ControlNet, `[1, 1, ...]`, on the grid of the image.
+            mask: the label maps for that ControlNet or for `label_codes`, `[N, 1, ...]`, on the grid of the image.
             lesion_labels: the labels of `mask` that guidance pushes towards. By default they are the ControlNet's.
+            sampler: as for `scheduler_for`.
         """
-        shape = [1, self.denoiser.out_channels, *size]
+        count = len(next(iter(conditions.values()))) if conditions else 1 if noise is None else len(noise)
+        shape = self.noise_shape(size, count)
         if init is None and (strength is not None or inpaint is not None):
             raise ValueError("strength and inpaint say what to keep of `init`, but there is none.")
         if strength is None:
             strength = _DEFAULT_STRENGTH if init is not None and inpaint is None else 1.0
-        scheduler = self.scheduler_for(size, steps, strength)
+        scheduler = self.scheduler_for(shape[2:], steps, strength, sampler)
         noise = self._checked("noise", torch.randn(shape) if noise is None else noise, shape)
-        clean = None if init is None else self._checked("init", init, shape) * self.scale_factor
 
-        inputs = dict(conditions)
+        start = self._padding.blank([count, self.channels.drawn, *size], noise.device)
+        inputs = self._padding.within(conditions, start)
+        kept = redrawn = None
+        if init is not None or EXTENT in inputs:
+            start = start if init is None else self._checked("init", init, list(start.shape))
+            kept, redrawn = self._kept(start, inpaint, inputs.get(EXTENT))
         replacements = unconditional(conditions)
         if given is not None:
-            inputs["given"] = convert_to_tensor(given).to(noise.device)
-        if mask is not None:
+            inputs["given"] = self._padding.pad_latent(
+                self._checked("given", given, [count, self.channels.given, *size])
+            )
+        mask = None if mask is None else self._padding.pad_mask(mask, size)
+        if mask is not None and self.label_codes:
+            inputs[LABELS] = self._label_channels(mask)
+            inputs[LABELS_GIVEN] = noise.new_ones(count, dtype=torch.bool)
+        elif mask is not None:
             if controlnet is None:
                 raise ValueError("A mask needs a ControlNet. Give both or neither.")
             inputs["embedded_mask"] = controlnet.embed_mask(mask)
@@ -413,24 +468,46 @@ class DiffusionModel(nn.Module):
         if guidance_scale and replacements:
             predict = Guidance(predict, replacements, guidance_scale, one_batch=noise.device.type == "cuda")
         with constant_weights():
-            latent = denoise(functools.partial(predict, **inputs), scheduler, noise, clean, inpaint, progress)
-        return latent / self.scale_factor
+            latent = denoise(functools.partial(predict, **inputs), scheduler, noise, kept, redrawn, progress)
+        latent, labels = cropped(latent, size).tensor_split([self.channels.drawn], dim=1)
+        return latent / self.scale_factor if mask is not None else torch.cat([latent / self.scale_factor, labels], 1)
 
-    def scheduler_for(self, size: Sequence[int], steps: int | None = None, strength: float = 1.0) -> Any:
+    def noise_shape(self, size: Sequence[int], count: int = 1) -> list[int]:
+        """The shape in which latents of this size are denoised. A model with a record of its `data` pads them."""
+        return [count, self.denoiser.out_channels, *self._padding.size_for(size)]
+
+    def scheduler_for(
+        self, size: Sequence[int], steps: int | None = None, strength: float = 1.0, sampler: str | None = None
+    ) -> Any:
         """
         Return a scheduler for one sample, with MONAI's `timesteps`, `add_noise` and `step(prediction, timestep, x)`.
 
         Args:
             size: the latent's size, on which the timesteps of rectified flow depend.
-            steps: how many steps the whole way from pure noise takes. By default rectified flow takes 30, and DDPM
-                all of its own.
+            steps: how many steps the whole way from pure noise takes. By default rectified flow takes 30 with
+                `euler` and 10 with `multistep`, and DDPM all of its own.
             strength: the share of the scheduler's time at which to start. The steps before that time are left out.
+            sampler: `"euler"` or `"multistep"`. By default it is the model's.
         """
-        return inference_scheduler(self.definitions["scheduler"], size, steps, strength)
+        return inference_scheduler(self.definitions["scheduler"], size, steps, strength, sampler or self.sampler)
 
     @property
-    def _given_channels(self) -> int:
-        return int(self.denoiser.in_channels - self.denoiser.out_channels) if self.given_contrasts else 0
+    def _padding(self) -> Padding:
+        return Padding(self.data, self.multiple)
+
+    def _kept(self, init: torch.Tensor, inpaint: Any, extent: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The scaled latent that denoising starts from, and where it doesn't return to that, if not everywhere."""
+        size = init.shape[2:]
+        redrawn = None if extent is None else inside_scan(extent, self._padding.size_for(size)) > 0
+        if inpaint is not None:
+            touched = self._padding.pad_mask(touched_by(inpaint, size).to(init.device), size)
+            redrawn = touched if redrawn is None else touched & redrawn
+        return pad(self._padding.pad_latent(init) * self.scale_factor, [0] * 7 + [self.channels.labels]), redrawn
+
+    def _label_channels(self, mask: torch.Tensor | None) -> torch.Tensor:
+        if mask is None or self.label_codes is None:
+            raise ValueError("This model learns label maps too, so it needs each latent's `mask`.")
+        return self.label_codes.encode(mask.as_subclass(torch.Tensor).to(self.scale_factor.device))
 
     def _class_label(self, modality: str) -> int:
         contrasts = [each.strip() for each in modality.split(",")]
@@ -458,6 +535,10 @@ class DiffusionModel(nn.Module):
         return latent.as_subclass(torch.Tensor).to(self.scale_factor.device, torch.float32)
 
 
+def _per_item(values: torch.Tensor) -> torch.Tensor:
+    return values.view(-1, 1, 1, 1, 1)
+
+
 def _vector(item: Mapping[str, Any], field: str) -> torch.Tensor:
     with suppress(TypeError, ValueError, RuntimeError):
         vector = torch.as_tensor(item.get(field), dtype=torch.float32).reshape(_VECTORS[field])
@@ -467,33 +548,3 @@ def _vector(item: Mapping[str, Any], field: str) -> torch.Tensor:
     raise ValueError(
         f"The denoiser needs {field} as a list of {_VECTORS[field]} numbers, but it is {item.get(field)!r}{scan}."
     )
-
-
-def _choose_scheduler(own: Definition, scheduler: Any, source: object) -> Definition:
-    """Return a model's own scheduler, with the clipping of the user's `scheduler`, which must otherwise be the same."""
-    if scheduler in (None, "rflow_small"):  # That of the overlay `small` gives way to weights, as its denoiser does.
-        return own
-    given = define_scheduler(scheduler)
-    if not same_training(given, own):
-        raise ValueError(f"{source} was trained with the scheduler {own}. Leave `scheduler` unset.")
-    return {**own, **{key: value for key, value in given.items() if key.startswith("clip_sample")}}
-
-
-def _describe_bare_file(content: Mapping[str, Any], denoiser: Any, scheduler: Any, source: object) -> dict[str, Any]:
-    if content.get("scale_factor") is None:
-        raise ValueError(f"{source} has no scale_factor beside its unet_state_dict, so it is not a diffusion model.")
-    expected = define("denoiser", denoiser)
-    switches = read_switches(unwrap(content, source), expected)
-    if scheduler is None:
-        # Of NVIDIA's models, only the one for DDPM knows body regions and no modality.
-        is_ddpm = switches["include_top_region_index_input"] and not switches["num_class_embeds"]
-        scheduler = "ddpm" if is_ddpm else "rflow"
-        logger.info("%s doesn't name its scheduler. Taking %s; set `scheduler` if that is wrong.", source, scheduler)
-    schedule = define_scheduler(scheduler)
-    if "num_train_timesteps" in content:
-        schedule.setdefault("num_train_timesteps", int(content["num_train_timesteps"]))
-    return {
-        "denoiser": {**expected, **switches},
-        "scheduler": schedule,
-        "scale_factor": float(content["scale_factor"]),
-    }

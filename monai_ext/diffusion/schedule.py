@@ -11,13 +11,14 @@ import torch
 from monai.networks.schedulers import DDIMScheduler, DDPMScheduler, PNDMScheduler, RFlowScheduler
 
 from monai_ext.diffusion.definitions import Definition, arguments_of, class_of
+from monai_ext.settings.kinds import SAMPLER
 from monai_ext.utils.arguments import integer
 
 __all__: list[str] = []
 
 Step = tuple[torch.Tensor, torch.Tensor]  # the latent at the next timestep, and an estimate of the clean one
 
-_RFLOW_STEPS = 30
+_RFLOW_STEPS = {"euler": 30, "multistep": 10}
 # A clean latent is estimated from the predicted noise by dividing by the root of `alphas_cumprod`, which magnifies the
 # denoiser's error. Sampling starts no later than where that falls to this. MONAI's linear schedule ends at twice this.
 _LEAST_SIGNAL = 2e-5
@@ -68,7 +69,9 @@ def training_target(scheduler: Any, clean: torch.Tensor, noise: torch.Tensor, ti
     return clean if scheduler.prediction_type == "sample" else noise
 
 
-def inference_scheduler(definition: Definition, size: Sequence[int], steps: int | None, strength: float) -> Any:
+def inference_scheduler(
+    definition: Definition, size: Sequence[int], steps: int | None, strength: float, sampler: str
+) -> Any:
     """Return a scheduler that is set up for one sample. `DiffusionModel.scheduler_for` describes the arguments."""
     scheduler = build_scheduler(definition)
     total = scheduler.num_train_timesteps
@@ -76,8 +79,10 @@ def inference_scheduler(definition: Definition, size: Sequence[int], steps: int 
         raise ValueError(f"inference_steps is {steps}, but this model has only {total} timesteps. Ask for fewer.")
     if isinstance(strength, bool) or not isinstance(strength, int | float) or not 0 < strength <= 1:
         raise ValueError(f"strength is {strength!r}, but it must be above 0 and at most 1.")
+    if SAMPLER.check("sampler", sampler) == "multistep" and not takes_plain_flow_steps(scheduler):
+        raise ValueError(f"The sampler multistep is for rectified flow, not for {type(scheduler).__name__}. Use euler.")
     if isinstance(scheduler, RFlowScheduler):
-        return _FlowScheduler(scheduler, steps or min(_RFLOW_STEPS, total), size, strength)
+        return _FlowScheduler(scheduler, steps or min(_RFLOW_STEPS[sampler], total), size, strength, sampler)
     if _is_monais_diffusion(scheduler):
         return _DiffusionScheduler(scheduler, steps or total, strength)
     if strength < 1:
@@ -89,10 +94,22 @@ def inference_scheduler(definition: Definition, size: Sequence[int], steps: int 
     return scheduler
 
 
-class _FlowScheduler:
-    """Rectified flow with steps that add up to the whole way. MONAI's cuts the next timestep to an integer."""
+def takes_plain_flow_steps(scheduler: Any) -> bool:
+    """Whether a scheduler is for rectified flow, and no subclass with steps of its own. Those draw no noise."""
+    return type(scheduler).step is RFlowScheduler.step
 
-    def __init__(self, scheduler: RFlowScheduler, steps: int, size: Sequence[int], strength: float) -> None:
+
+class _FlowScheduler:
+    """
+    Rectified flow with steps that add up to the whole way. MONAI's cuts the next timestep to an integer.
+
+    The sampler `multistep` is the second-order Adams-Bashforth method: it extrapolates the last two velocities to the
+    middle of the step.
+    """
+
+    def __init__(
+        self, scheduler: RFlowScheduler, steps: int, size: Sequence[int], strength: float, sampler: str
+    ) -> None:
         scheduler.set_timesteps(steps, input_img_size_numel=math.prod(size))
         times = scheduler.timesteps.float().unique_consecutive()  # They come in float16, so neighbours may be equal.
         if strength < 1:
@@ -103,13 +120,21 @@ class _FlowScheduler:
         self.add_noise = scheduler.add_noise
         self._scheduler = scheduler
         self._next = dict(itertools.pairwise([*times.tolist(), 0.0]))
+        self._is_multistep = sampler == "multistep"
+        self._before: tuple[float, torch.Tensor] | None = None
 
     def step(self, model_output: torch.Tensor, timestep: Any, sample: torch.Tensor) -> Step:
         now = float(timestep)
-        if type(self._scheduler).step is not RFlowScheduler.step:  # A user's subclass takes steps of its own.
+        if not takes_plain_flow_steps(self._scheduler):
             return self._scheduler.step(model_output, timestep, sample, self._next[now])  # type: ignore[arg-type]
         velocity = model_output / self._scheduler.num_train_timesteps
-        return sample + velocity * (now - self._next[now]), sample + velocity * now
+        length = now - self._next[now]
+        mean = velocity
+        if self._before and self._next[self._before[0]] == now:
+            earlier, earlier_velocity = self._before
+            mean = velocity + (velocity - earlier_velocity) * (length / 2 / (earlier - now))
+        self._before = (now, velocity) if self._is_multistep else None
+        return sample + mean * length, sample + velocity * now
 
 
 class _DiffusionScheduler:

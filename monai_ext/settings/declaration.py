@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, TypeVar
 
-from monai_ext.settings.kinds import Kind
+from monai_ext.settings.kinds import SCHEDULE, Kind
 
 Own = TypeVar("Own", bound="Settings")
 
@@ -47,6 +47,10 @@ class Setting:
             return f"{self.help} (default: {new}that of a resumed run)"
         is_shown = self.default is not REQUIRED and self.default is not False and self.default not in (None, ())
         return f"{self.help} (default: {self.default})" if is_shown else self.help
+
+    def is_expression(self, value: Any) -> bool:
+        """Whether a config is to evaluate the value. Text is an expression only where a function is wanted."""
+        return self.kind is SCHEDULE and isinstance(value, str)
 
     def checked(self, value: Any) -> Any:
         """The value in its usual form. None passes where it is the default."""
@@ -90,7 +94,20 @@ class Settings:
     @classmethod
     def keys(cls) -> dict[str, Setting]:
         """The class's own and its shared settings by name."""
-        return cls.declared() | {each.name: each for each in cls.shared}
+        declared = cls.declared()
+        return declared | {each.name: each for each in cls.shared if each.name not in declared}
+
+    @classmethod
+    def checked_keys(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The values that were given for some of the `keys`, each in its usual form. An expression stays text."""
+        keys = cls.keys()
+        unknown = sorted(given.keys() - keys.keys())
+        if unknown:
+            raise TypeError(f"There is no setting {unknown[0]!r} here.")
+        return {
+            name: value if keys[name].is_expression(value) else keys[name].checked(value)
+            for name, value in given.items()
+        }
 
     def kept(self) -> dict[str, Any]:
         """The values that a checkpoint holds."""

@@ -143,6 +143,7 @@ MILLIMETRES = Kind("MM", partial(per_axis, kind=float), one_or_more_numbers, "+"
 LABELS = Kind("N", partial(_labels, minimum=0), numbers, "*")
 #: Labels other than the background's.
 LESIONS = Kind("N", partial(_labels, minimum=1), numbers, "*")
+SAMPLER = choice("euler", "multistep")
 FOLDER = path("DIR")
 MODEL = path("MODEL")
 MODALITY = Kind("M")

@@ -75,18 +75,26 @@ class GenerateSettings(Settings):
         flags="--controlnet-weights --controlnet",
     )
     fill_body: bool = _masks(
-        False, kinds.SWITCH, "draw the unlabelled body as label 200. It is found in the entry's CT, or in given or init"
+        False,
+        kinds.SWITCH,
+        "draw the unlabelled body as label 200, as a ControlNet that was trained so does by itself. It is found in the "
+        "entry's CT, or in given or init",
     )
     lesion_labels: list[int] | None = _masks(
         None, kinds.LESIONS, "the labels that guidance pushes towards, or none (default: the ControlNet's own)"
     )
-    keep_background: bool = _masks(False, kinds.SWITCH, "keep what is drawn where the mask is 0, in place of air")
+    keep_background: bool = _masks(
+        False, kinds.SWITCH, "keep what is drawn where the mask is 0, although that was air in training"
+    )
 
     inference_steps: int | None = _denoising(
         None,
         kinds.COUNT,
-        "how many steps to take (default: 30 for rectified flow, and all timesteps for DDPM)",
+        "how many steps to take (default: 10 with multistep, 30 with euler, and all timesteps for DDPM)",
         flags="--inference-steps --steps",
+    )
+    sampler: str | None = _denoising(
+        None, kinds.SAMPLER, "for rectified flow: of first or of second order (default: the model's)"
     )
     guidance_scale: float | None = _denoising(
         None,

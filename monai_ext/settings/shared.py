@@ -15,7 +15,9 @@ from monai_ext.settings.kinds import Kind
 Location = str | os.PathLike
 Inputs = Location | Sequence[Location]
 
-_reading = partial(setting, group="reading and preprocessing")
+_reading = partial(setting, group="reading")
+_preparing = partial(setting, group="preprocessing (default: that of the cache, the resumed run or the autoencoder)")
+_numbers = partial(Kind, read=kinds.one_or_more_numbers, nargs="+")
 _running = partial(setting, group="running the networks")
 
 
@@ -36,17 +38,17 @@ class ListingSettings(Settings):
 
 @dataclass(eq=False)
 class PreprocessingSettings(Settings):
-    spacing: float | Sequence[float] | None = _reading(
-        None, Kind("MM", read=kinds.one_or_more_numbers, nargs="+"), "resample to this voxel size: one number or three"
+    spacing: float | Sequence[float] | None = _preparing(
+        None, _numbers("MM"), "resample to this voxel size: one number, three, or native for each scan's own"
     )
-    grid: str = _reading("pad", kinds.choice("pad", "maisi"), "pad each axis, or resize it as NVIDIA does")
+    grid: str | None = _preparing(None, kinds.choice("pad", "maisi"), "pad each axis, or resize it as NVIDIA does")
     max_voxels: int = _reading(2048**3, Kind("N", read=kinds.one_number), "refuse larger scans")
-    intensity_range: Sequence[Any] | None = _reading(
+    intensity_range: Sequence[Any] | None = _preparing(
         None,
-        Kind("LOW HIGH", read=kinds.numbers, nargs="+"),
-        "the intensities that become 0 and 1: one pair, or one for each contrast (default: the modality's rule)",
+        _numbers("LOW HIGH"),
+        "the intensities that become 0 and 1: one pair, one for each contrast, or native for the modality's rule",
     )
-    pad_to: int = _reading(32, kinds.COUNT, "pad each axis to a multiple of this")
+    pad_to: int | None = _preparing(None, kinds.COUNT, "pad each axis to a multiple of this; 32 if nothing says")
 
 
 @dataclass(eq=False)
@@ -75,7 +77,7 @@ class RuntimeSettings(Settings):
     )
     window: str | Sequence[int] | None = _running(
         None,
-        Kind("N", read=kinds.one_or_more_numbers, nargs="+"),
+        _numbers("N"),
         "run the autoencoder in overlapping windows of X Y Z voxels, or in NVIDIA's with the word maisi. This changes "
         "the result",
     )

@@ -100,7 +100,7 @@ class ControlNetTrainerSettings(TrainerSettings):
 @dataclass(eq=False, kw_only=True)
 class LoopSettings(TrainerSettings):
     learning_rate: float = _loop(1e-5, kinds.AMOUNT, "the rate after the warm-up")
-    batch_size: int = _loop(1, kinds.COUNT, "the examples in a batch, on each replica")
+    batch_size: int | None = _loop(None, kinds.COUNT, "the examples in a batch, on each replica (default: planned)")
     num_workers: int = _loop(4, kinds.NATURAL, "the processes that load batches")
     optimizer: Any = _block("builds an optimiser from the parameters and `lr` (default: Adam; AdamW for a ControlNet)")
     handlers: Any = _block("MONAI or ignite handlers for the trainer")
@@ -205,6 +205,10 @@ class DiffusionTraining(ListingSettings, DiffusionTrainerSettings, _OnLatents):
     given_contrasts: int | None = setting(
         None, kinds.NATURAL, "how many of each scan's first contrasts are given (default: as diffusion_weights, or 0)"
     )
+    with_labels: bool | None = setting(
+        None, kinds.SWITCH, "learn the label maps too, so as to draw new ones and to follow given ones"
+    )
+    levels: int | None = setting(None, kinds.whole(1, 4), "those of the denoiser of small (default: planned)")
     body_region: bool | None = setting(
         None, kinds.SWITCH, "learn from top_region_index and bottom_region_index (default: as diffusion_weights)"
     )
@@ -231,7 +235,28 @@ class ControlNetTraining(ControlNetTrainerSettings, _OnLatents):
         None, kinds.FOLDER, "where the label maps' relative paths start, if they have moved since encoding"
     )
     lr_decay: float | None = redeclared(ControlNetTrainerSettings, "lr_decay")
-    fill_body: bool = setting(False, kinds.SWITCH, "give the unlabelled body of each CT the label 200")
+    fill_body: bool | None = setting(
+        None, kinds.SWITCH, "give the unlabelled body of each CT the label 200 (default: as a resumed run, or not)"
+    )
+
+
+@dataclass(eq=False, kw_only=True)
+class WholeTraining(OutputSettings):
+    """The settings of `train all`: those of the two trainings, which pass through a cache in the output folder."""
+
+    shared = tuple(
+        each
+        for name, each in (DiffusionTraining.keys() | AutoencoderTraining.keys()).items()
+        if name not in ("cache_dir", "runtime", "preprocessing")
+    )
+
+    weights: Location | None = setting(None, kinds.MODEL, "an autoencoder to use as it is (default: one is trained)")
+    with_labels: bool | None = redeclared(
+        DiffusionTraining, "with_labels", help="learn the label maps too (default: if the scans have them)"
+    )
+    learning_rate: float | None = redeclared(LoopSettings, "learning_rate", default=None)
+    warmup_steps: int | None = redeclared(LoopSettings, "warmup_steps", default=None)
+    lr_decay: float | None = redeclared(LoopSettings, "lr_decay", new_run=None)
 
 
 TRAININGS = {each.model: each for each in (AutoencoderTraining, DiffusionTraining, ControlNetTraining)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -18,6 +19,8 @@ from torch.func import functional_call
 from torch.nn.functional import l1_loss
 from torch.optim import Optimizer
 
+from monai_ext.data.datasets.patches import RandomPatches
+from monai_ext.data.record import preprocessing_record
 from monai_ext.networks.weights.loading import Autoencoder
 from monai_ext.runtime.runtime import Runtime
 from monai_ext.settings.training import TrainerSettings
@@ -29,6 +32,8 @@ from monai_ext.utils.pictures import draw, image_planes, latent_planes
 from monai_ext.utils.sizes import format_size
 
 __all__ = ["AutoencoderLosses", "AutoencoderTrainer"]
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,6 +125,7 @@ class AutoencoderTrainer(ResumableTrainer):
         epoch_length: int | None = None,
         evaluator: Evaluator | None = None,
         train_handlers: Sequence[Any] = (),
+        plan: Any = None,
         **options: Any,
     ) -> None:
         settings = TrainerSettings(**options)
@@ -143,9 +149,18 @@ class AutoencoderTrainer(ResumableTrainer):
             epoch_length,
             evaluator,
             train_handlers,
+            plan,
         )
         self.network = network
-        size = getattr(getattr(train_data_loader, "dataset", None), "patch_size", None)
+        dataset = getattr(train_data_loader, "dataset", None)
+        if isinstance(dataset, RandomPatches):
+            if runtime.layout.is_main:
+                logger.info("%s", dataset.preprocessing.in_words())
+            record = preprocessing_record(dataset.preprocessing.describe(), dataset.scans)
+            ranges = network.data.get("intensity_ranges", {}) | record["intensity_ranges"]
+            pad_to = math.lcm(record["pad_to"], network.downsampling)
+            network.data = {**record, "pad_to": pad_to, "intensity_ranges": ranges}
+        size = getattr(dataset, "patch_size", None)
         if size:
             _check_memory(network, size, getattr(train_data_loader, "batch_size", None) or 1, runtime)
             recipe.check_patch_size(size)

@@ -11,15 +11,21 @@ import torch
 
 from monai_ext.networks.weights.files import read_file
 from monai_ext.networks.weights.folder import check_version
-from monai_ext.networks.weights.runs import where_kept
+from monai_ext.networks.weights.runs import saved_id, where_kept
 from monai_ext.utils.files import atomic_path
 
 __all__: list[str] = []
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # A checkpoint that doesn't list its settings is of a run that had these.
 _UNLISTED_SETTINGS = {"precision": "float32", "lr_decay": 0.0, "label_dropout": 0.0, "ema_decay": 0.0}
-_UNLISTED_PARTS: dict[str, Any] = {"schedulers": [], "handlers": {}, "average": None, "validating_at": None}
+_UNLISTED_PARTS: dict[str, Any] = {
+    "schedulers": [],
+    "handlers": {},
+    **dict.fromkeys(["average", "validating_at", "start", "plan", "model"]),
+}
+#: The `start` of a network that was given no weights. Any other has the id of those.
+SCRATCH = "scratch"
 # The keys of an identity that hold the id of another model, each with the name of that model's folder.
 _PARTNERS = {"autoencoder": "autoencoder", "diffusion_weights": "diffusion"}
 
@@ -47,6 +53,16 @@ def read_checkpoint(path: Path) -> dict[str, Any] | None:
         raise ValueError(f"{path} is not a training checkpoint. Move it away, or choose another output_dir.")
     check_version(content.get("format_version"), FORMAT_VERSION, path)
     return {**_UNLISTED_PARTS, **content, "settings": {**_UNLISTED_SETTINGS, **content.get("settings", {})}}
+
+
+def check_start(path: Path, saved: str | None, start: str | None) -> None:
+    """Refuse weights to fine-tune, unless the run began from them or has come to them. None stands for unknown."""
+    if saved and start not in (None, SCRATCH, saved) and start != saved_id(path.parents[1] / path.stem):
+        began = "scratch" if saved == SCRATCH else f"other weights ({saved[:12]})"
+        raise ValueError(
+            f"{path} is of a run that began from {began}, so the weights to fine-tune would be ignored. Choose another "
+            "output_dir to fine-tune them, or leave them out to resume that run."
+        )
 
 
 def check_identity(path: Path, saved: Mapping[str, Any], identity: Mapping[str, Any]) -> None:

@@ -17,14 +17,14 @@ from torch.nn.functional import adaptive_max_pool3d, l1_loss
 from torch.optim import Optimizer
 
 from monai_ext.diffusion.anatomy import PUBLISHED_LESIONS, region_contrastive_loss, without_lesions
-from monai_ext.diffusion.controlnet import ControlNetModel, check_labels
+from monai_ext.diffusion.controlnet import ControlNetModel
 from monai_ext.diffusion.model import DiffusionModel
 from monai_ext.diffusion.schedule import draw_timesteps
 from monai_ext.networks import enable_gradient_checkpointing
 from monai_ext.runtime.runtime import Runtime
 from monai_ext.settings.training import ControlNetTrainerSettings
 from monai_ext.training.diffusion import Decode, Loss, sample_rows, validation_times
-from monai_ext.training.label_maps import check_training_labels
+from monai_ext.training.label_maps import check_training_labels, masks_record, stacked_masks
 from monai_ext.training.latent_checks import use_unscaled_latents
 from monai_ext.training.task import Item, TrainingTask
 from monai_ext.training.trainer import ResumableTrainer
@@ -77,6 +77,7 @@ class ControlNetTrainer(ResumableTrainer):
         epoch_length: int | None = None,
         evaluator: Evaluator | None = None,
         train_handlers: Sequence[Any] = (),
+        plan: Any = None,
         **options: Any,
     ) -> None:
         settings = ControlNetTrainerSettings(**options)
@@ -100,6 +101,7 @@ class ControlNetTrainer(ResumableTrainer):
             epoch_length,
             evaluator,
             train_handlers,
+            plan,
         )
         self.controlnet = controlnet
         self.network = controlnet.network
@@ -116,7 +118,9 @@ class ControlNetTrainer(ResumableTrainer):
             )
         self.controlnet.lesion_labels = lesions
         is_main = self.runtime.layout.is_main
-        seen = check_training_labels(getattr(self.data_loader, "dataset", []), self.evaluator.dataset, is_main)
+        training = getattr(self.data_loader, "dataset", [])
+        seen = check_training_labels(training, self.evaluator.dataset, is_main)
+        self.controlnet.data |= masks_record(training, self._task.decode)
         self.controlnet.labels = sorted({*self.controlnet.labels, *seen}) if self.controlnet.labels and seen else []
         # Few datasets have all of NVIDIA's lesions.
         wanted = {
@@ -164,11 +168,14 @@ class ControlNetTask(TrainingTask):
             "controlnet": self.controlnet.definition,
         }
 
+    def design(self) -> dict[str, Any]:
+        return self.controlnet.config
+
     def forward(self, batch: list[Item], step: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         latent = torch.stack([item["image"] for item in batch]).to(self.model.scale_factor.device)
-        mask = _masks(batch)
+        mask = stacked_masks(batch)
         # They are drawn here, because the contrastive loss predicts again from the same noisy latents.
-        noise = torch.randn_like(latent[:, -self.model.denoiser.out_channels :])
+        noise = torch.randn(self.model.noise_shape(latent.shape[2:], len(latent)), device=latent.device)
         timesteps = draw_timesteps(self.model.scheduler, noise)
         predict = partial(
             self.model, latent, self.model.conditions(batch), timesteps, controlnet=self.controlnet, noise=noise
@@ -185,7 +192,7 @@ class ControlNetTask(TrainingTask):
         return loss, {"loss": loss, "contrastive_loss": contrastive}
 
     def validate(self, item: Item) -> float:
-        mask = _masks([item])
+        mask = stacked_masks([item])
         predict = partial(
             self.model, item["image"][None], self.model.conditions([item]), controlnet=self.controlnet, mask=mask
         )
@@ -193,7 +200,7 @@ class ControlNetTask(TrainingTask):
         return fmean(self._weighted_loss(prediction, target, mask).item() for prediction, target in pairs)
 
     def draw(self, item: Item) -> Image.Image:
-        mask = _masks([item])
+        mask = stacked_masks([item])
         rows = {
             "the label map": image_planes(mask[0] / max(1, int(mask.max()))),
             **sample_rows(self.model, item, self.decode, controlnet=self.controlnet, mask=mask),
@@ -210,15 +217,3 @@ class ControlNetTask(TrainingTask):
         is_chosen = torch.isin(mask.int(), torch.tensor(self.labels, dtype=torch.int, device=mask.device))
         is_weighted = adaptive_max_pool3d(is_chosen.float(), target.shape[2:]) > 0  # However thin a label is.
         return (errors * torch.where(is_weighted, self.weight, 1.0).to(errors.device)).mean()
-
-
-def _masks(batch: list[Item]) -> torch.Tensor:
-    """Return the label maps of a batch, `[N, 1, X, Y, Z]` in uint8."""
-    masks = []
-    for item in batch:
-        if not isinstance(item.get("label"), torch.Tensor):
-            raise ValueError(f"{item['source']} has no label map. Give the dataset transform=LoadAlignedLabeld().")
-        mask = item["label"].as_subclass(torch.Tensor)
-        check_labels(mask, f"The label map of {item['source']}")
-        masks.append(mask.to(torch.uint8))
-    return torch.stack(masks)

@@ -16,11 +16,13 @@ from torch.nn.functional import l1_loss
 from torch.optim import Optimizer
 
 from monai_ext.diffusion.conditions import describe_conditions, kinds_of
+from monai_ext.diffusion.inputs import LABELS_GIVEN
 from monai_ext.diffusion.model import DiffusionModel
 from monai_ext.networks import enable_gradient_checkpointing
 from monai_ext.runtime.runtime import Runtime
 from monai_ext.settings.training import DiffusionTrainerSettings
 from monai_ext.training.batches import read_example
+from monai_ext.training.label_maps import stacked_masks
 from monai_ext.training.latent_checks import use_unscaled_latents
 from monai_ext.training.task import Item, TrainingTask
 from monai_ext.training.trainer import ResumableTrainer
@@ -32,6 +34,7 @@ Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 Decode = Callable[[torch.Tensor], torch.Tensor]
 
 _PICTURE_STEPS = 10
+_GIVEN_SHARE = 0.4  # of the examples whose label map is given, for a model that draws label maps too
 _VALIDATION_TIMES = (0.125, 0.375, 0.625, 0.875)  # Fixed, because the loss varies more with time than with training.
 
 
@@ -73,6 +76,7 @@ class DiffusionTrainer(ResumableTrainer):
         epoch_length: int | None = None,
         evaluator: Evaluator | None = None,
         train_handlers: Sequence[Any] = (),
+        plan: Any = None,
         **options: Any,
     ) -> None:
         settings = DiffusionTrainerSettings(**options)
@@ -89,12 +93,13 @@ class DiffusionTrainer(ResumableTrainer):
             epoch_length,
             evaluator,
             train_handlers,
+            plan,
         )
         self.model = model
         self.network = model.denoiser
         training = getattr(train_data_loader, "dataset", [])
         first = read_example(training, 0, 0)[0] if len(training) else {}
-        if "padded_size" in first:
+        if "padded_size" in first and not model.data:
             model.example = {
                 "size": torch.as_tensor(first["padded_size"]).tolist(),
                 "modality": first["modality"],
@@ -148,18 +153,29 @@ class DiffusionTask(TrainingTask):
             "condition_statistics": statistics,
         }
 
+    def design(self) -> dict[str, Any]:
+        return self.model.config
+
     def forward(self, batch: list[Item], step: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        latent = torch.stack([item["image"] for item in batch])
-        loss = self.loss(*self.model(latent, self.model.conditions(batch, self.label_dropout)))
+        conditions = self.model.conditions(batch, self.label_dropout)
+        if self.model.label_codes:
+            conditions[LABELS_GIVEN] = (torch.rand(len(batch)) < _GIVEN_SHARE).to(self.model.scale_factor.device)
+        loss = self._loss(batch, conditions)
         return loss, {"loss": loss}
 
     def validate(self, item: Item) -> float:
-        latent = item["image"][None]
         conditions = self.model.conditions([item])
-        return fmean(self.loss(*self.model(latent, conditions, time)).item() for time in validation_times(self.model))
+        return fmean(self._loss([item], conditions, time).item() for time in validation_times(self.model))
+
+    def _loss(self, batch: list[Item], conditions: Any, timesteps: torch.Tensor | None = None) -> torch.Tensor:
+        latent = torch.stack([item["image"] for item in batch])
+        mask = stacked_masks(batch) if self.model.label_codes else None
+        return self.loss(*self.model(latent, conditions, timesteps, mask=mask)).mean()
 
     def draw(self, item: Item) -> Image.Image:
-        rows = sample_rows(self.model, item, self.decode)
+        rows = sample_rows(
+            self.model, item, self.decode, mask=stacked_masks([item]) if self.model.label_codes else None
+        )
         return draw(rows, item["image"].shape[1:], item.get("spacing", [1, 1, 1]))
 
     def export(self, folder: Path) -> None:
@@ -168,7 +184,7 @@ class DiffusionTask(TrainingTask):
 
 def sample_rows(model: DiffusionModel, item: Item, decode: Decode | None, **control: Any) -> dict[str, Planes]:
     """Return a picture's rows for an item and for a sample like it: scans if they can be decoded, and else latents."""
-    given, real = item["image"][None].tensor_split([-model.denoiser.out_channels], dim=1)
+    given, real = item["image"][None].tensor_split([model.channels.given], dim=1)
     latents = {"the given contrast": given} if model.given_contrasts else {}
     latents[Path(item["source"]).name] = real
     latents["a sample with the same conditions"] = model.sample(

@@ -12,6 +12,7 @@ import torch
 from ignite.engine import Events
 from monai.engines import Evaluator, Trainer
 
+from monai_ext.networks.acceleration import constant_weights
 from monai_ext.training.batches import derive_seed, read_example
 from monai_ext.training.handlers import checked_handlers
 from monai_ext.training.task import DivergedError, StepOutput
@@ -82,7 +83,7 @@ class LossEvaluator(Evaluator):
             return StepOutput()
         torch.manual_seed(derive_seed(index))
         items = read_example(self.dataset, index, derive_seed(index))
-        with self.trainer.runtime.autocast():
+        with self.trainer.runtime.autocast(), constant_weights():
             loss = fmean(map(self.trainer.recipe.eval().validate, items))
         self._losses[index] = (items[0]["source"], loss)
         return StepOutput(loss=loss)

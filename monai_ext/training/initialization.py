@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from monai_ext.diffusion.model import VECTOR_SCALE
+from monai_ext.training.haar_start import start_as_haar_transform, suits_haar_start
 
 __all__: list[str] = []
 
@@ -33,7 +34,9 @@ def quick_start_autoencoder(autoencoder: Any) -> None:
             layer.bias.zero_()
         else:
             _make_pointwise(layer, gain=0.2 if layer.out_channels == 1 else 1.0)  # 0.2 is about a scan's contrast
-    if autoencoder.config["norm_eps"] >= 1:
+    if suits_haar_start(autoencoder):
+        start_as_haar_transform(autoencoder)
+    elif autoencoder.config["norm_eps"] >= 1:
         _start_without_normalising(autoencoder)
 
 

@@ -16,7 +16,7 @@ from monai_ext.training.batches import read_example, with_dataset
 def use_unscaled_latents(trainer: Any, model: DiffusionModel) -> None:
     """Check the trainer's datasets, and give it copies of those that scale their latents, because the model does."""
     dataset = getattr(trainer.data_loader, "dataset", [])
-    for each in (dataset, trainer.evaluator.dataset):
+    for each in () if model.data else (dataset, trainer.evaluator.dataset):  # A model with a record pads them itself.
         check_sizes(model, each)
     trainer.evaluator.dataset = unscaled(model, trainer.evaluator.dataset)
     replacement = unscaled(model, dataset)

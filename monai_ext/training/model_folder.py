@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,9 @@ __all__: list[str] = []
 logger = logging.getLogger(__name__)
 
 _RECORD_FILE = "training.json"
-# The files in which a model or a cache names the weights that it belongs to.
-_DEPENDENTS = (f"*/{CONFIG_FILE}", "cache.json", "*/cache.json", "*/*/cache.json")
+# The files in which a model or a cache names the weights that it belongs to, and large folders that have none.
+_DEPENDENTS = {CONFIG_FILE, "cache.json"}
+_BULK = {"entries", "preprocessed", "tensorboard"}
 
 
 class ModelFolder:
@@ -79,8 +81,7 @@ class ModelFolder:
         if not self.exists():
             return
         record = self._record()
-        root = self.path.parent
-        texts = [file.read_bytes() for pattern in _DEPENDENTS for file in root.glob(pattern)]
+        texts = [file.read_bytes() for file in _dependents(self.path.parent)]
         model_id = saved_id(self.path)
         if record.get("finished") or (model_id and any(model_id.encode() in text for text in texts)):
             self._keep(record.get("step"))
@@ -113,3 +114,13 @@ class ModelFolder:
 
     def _write_record(self, step: int | None, finished: bool) -> None:
         write_atomically(self.path / _RECORD_FILE, json.dumps({"step": step, "finished": finished}).encode())
+
+
+def _dependents(run: Path) -> Iterator[Path]:
+    """The configs of all models and caches in a run's folder, at any depth, or linked into it."""
+    seen = set()
+    for folder, folders, files in os.walk(run, followlinks=True):
+        is_new = os.path.realpath(folder) not in seen
+        seen.add(os.path.realpath(folder))
+        folders[:] = set(folders) - _BULK if is_new else []
+        yield from (Path(folder, name) for name in _DEPENDENTS.intersection(files))

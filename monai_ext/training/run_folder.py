@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import filelock
 import numpy as np
 from ignite.engine import Engine
 from monai.handlers import TensorBoardStatsHandler
@@ -18,7 +17,7 @@ from tqdm import tqdm
 from monai_ext.parallel import Layout
 from monai_ext.training.checkpoints import checkpoint_path
 from monai_ext.training.model_folder import ModelFolder
-from monai_ext.utils.files import leftovers, naming_full_disk
+from monai_ext.utils.files import leftovers, locked, naming_full_disk
 
 __all__: list[str] = []
 
@@ -52,12 +51,8 @@ class RunFolder:
             refusal: OSError | None = None
             try:
                 if layout.is_main:
-                    self._root.mkdir(parents=True, exist_ok=True)
-                    stack.enter_context(filelock.FileLock(self._root / f".{self._name}.lock", _LOCK_SECONDS))
-            except filelock.Timeout:
-                refusal = OSError(
-                    f"Another training is writing {self.latest.path}. Wait for it to end, or choose another output_dir."
-                )
+                    busy = f"Another training is writing {self.latest.path}. Wait, or choose another output_dir."
+                    stack.enter_context(locked(self._root / f".{self._name}.lock", busy, _LOCK_SECONDS))
             except OSError as error:
                 refusal = error
             refusal = layout.collect(refusal)[0]

@@ -51,6 +51,10 @@ class TrainingTask(nn.Module, ABC):
     def identity(self) -> dict[str, Any]:
         """The settings that must be the same for a run to be resumed."""
 
+    def design(self) -> dict[str, Any] | None:
+        """What a resumed run needs in order to build the same model, if its settings don't say all of that."""
+        return None
+
     @abstractmethod
     def forward(self, batch: list[Item], step: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         """The sum to differentiate, and the figures to log, among them `loss`. Steps count from 1."""

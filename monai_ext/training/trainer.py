@@ -9,7 +9,7 @@ import signal
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,8 @@ from monai_ext.settings.training import TrainerSettings
 from monai_ext.training.average import WeightAverage, using_weights
 from monai_ext.training.batches import Batch, ResumableLoader, derive_seed, load_batches, read_example
 from monai_ext.training.checkpointing import BestModel, Checkpointing, Progress
-from monai_ext.training.checkpoints import check_identity, read_checkpoint
+from monai_ext.training.checkpoints import check_identity, check_start, read_checkpoint
+from monai_ext.training.estimate import describe_training
 from monai_ext.training.evaluator import LossEvaluator
 from monai_ext.training.handlers import checked_handlers, has_state, load_states, save_states
 from monai_ext.training.rates import LearningRates, check_optimizer
@@ -61,6 +62,7 @@ class ResumableTrainer(Trainer):
         runtime: a `monai_ext.workflows.Runtime`, which gives the device, the precision and the processes.
         settings: how long and how to train.
         epoch_length: the number of steps in an epoch, for handlers. By default it is one pass over the data.
+        plan: the config's `plan`, which the checkpoint keeps for a resumed run.
         evaluator: runs at each checkpoint, unless a `ValidationHandler` of yours runs it. A `LossEvaluator` also runs
             at the end, and picks the best model.
         train_handlers: MONAI or ignite handlers to attach. An optimiser that has a scheduler of yours is left to it,
@@ -87,6 +89,7 @@ class ResumableTrainer(Trainer):
         epoch_length: int | None,
         evaluator: Evaluator | None,
         train_handlers: Sequence[Any],
+        plan: Any,
     ) -> None:
         if settings.lr_schedule and settings.lr_decay is None:
             settings = replace(settings, lr_decay=0.0)
@@ -102,6 +105,7 @@ class ResumableTrainer(Trainer):
 
         self.data_loader = train_data_loader
         self.runtime = runtime
+        self.plan = plan
         self.logger = logger
         self.recipe = recipe.to(runtime.device)
         self.network = recipe.trained()[recipe.name]
@@ -119,6 +123,7 @@ class ResumableTrainer(Trainer):
         self._best = BestModel(self, self._folder)
         self._average: WeightAverage | None = None
         self._idle: dict[str, dict[str, Any]] = {"networks": {}, "optimizers": {}}
+        self._start = getattr(recipe.trained()[recipe.name], "start", None)
         self._got_sigterm = False
         self._attach(checked_handlers("handlers", train_handlers))
 
@@ -150,6 +155,14 @@ class ResumableTrainer(Trainer):
     def _train(self, validating_at: str | None) -> None:
         folder = self._folder
         layout = self.runtime.layout
+        shapes = getattr(getattr(self.data_loader, "dataset", None), "shapes", None)
+        if shapes and layout.is_main:
+            batch_size = (getattr(self.data_loader, "batch_size", None) or 1) * self.settings.accumulation_steps
+            steps = self.settings.max_steps - self.state.iteration
+            size = sorted(shapes, key=math.prod)[len(shapes) // 2]
+            logger.info(
+                "%s", describe_training(self.recipe.name, self.network, size, batch_size, steps, self.runtime.device)
+            )
         log = folder.open(self.state.iteration, self.settings.max_steps) if layout.is_main else nullcontext()
         with log, changing_files(), self._catching_sigterm(), closing(self._steps()) as steps:
             try:
@@ -295,6 +308,9 @@ class ResumableTrainer(Trainer):
         return {
             "identity": self._identity(),
             "step": self.state.iteration,
+            "start": self._start,
+            "plan": self.plan and asdict(self.plan),
+            "model": self.recipe.design(),
             "best": self.state.best_metric,
             "networks": {**self._idle["networks"], **networks},
             "optimizers": {**self._idle["optimizers"], **optimizers},
@@ -311,6 +327,8 @@ class ResumableTrainer(Trainer):
         saved = read_checkpoint(path)
         if saved:
             check_identity(path, saved["identity"], self._identity())
+            check_start(path, saved["start"], self._start)
+            self._start = saved["start"]
             self.runtime = self.runtime.continuing(saved["settings"]["precision"])
         self.settings = self.settings.resumed(saved["settings"] if saved else {})
         self.scaler = torch.amp.GradScaler(self.runtime.device.type, enabled=self.runtime.precision == "float16")

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import errno
+import logging
 import os
+import sys
+import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import filelock
 
 __all__: list[str] = []
 
+logger = logging.getLogger(__name__)
+
 #: How the name of an unfinished file starts.
 PARTIAL = ".partial-"
+#: What the scans and the pictures that this package writes have in their headers.
+MARK = "monai-ext"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -68,6 +77,33 @@ def create_atomically(path: Path, data: bytes) -> None:
             os.replace(whole, path)
     finally:
         whole.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path, refusal: str, seconds: float = 0) -> Iterator[None]:
+    """Hold a lock that the system releases after a kill, or raise `refusal` if another process holds it for so long."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        if _has_locks(path.parent):
+            try:
+                stack.enter_context(filelock.FileLock(path, seconds))
+            except filelock.Timeout:
+                raise OSError(refusal) from None
+        else:  # A lock file in its place would outlive a job that is killed, and keep its successor out.
+            logger.warning("The file system of %s has no locks. See to it that no other job writes there.", path.parent)
+        yield
+
+
+def _has_locks(folder: Path) -> bool:
+    if sys.platform != "win32":
+        import fcntl
+
+        with tempfile.TemporaryFile(prefix=PARTIAL, dir=folder) as probe:
+            try:
+                fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                return error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+    return True
 
 
 def printable(text: str) -> str:

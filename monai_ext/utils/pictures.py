@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
+from PIL.PngImagePlugin import PngInfo
 
-from monai_ext.utils.files import atomic_path
+from monai_ext.utils.files import MARK, atomic_path
 
 __all__: list[str] = []
 
@@ -109,7 +110,9 @@ def save_picture(picture: Image.Image, path: Path) -> None:
     """Write a picture, whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_path(path) as partial:
-        picture.save(partial)
+        header = PngInfo()
+        header.add_text("Software", MARK)
+        picture.save(partial, pnginfo=header)
 
 
 def _to_image(plane: np.ndarray) -> Image.Image:

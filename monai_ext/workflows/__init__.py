@@ -19,9 +19,11 @@ from monai_ext.workflows.single_output import reconstructor
 from monai_ext.workflows.training.autoencoder import build_autoencoder, list_training_scans
 from monai_ext.workflows.training.controlnet import build_controlnet
 from monai_ext.workflows.training.diffusion import build_diffusion_model
+from monai_ext.workflows.training.everything import train_all
 from monai_ext.workflows.training.jobs import train, train_controlnet, train_diffusion
 from monai_ext.workflows.training.latents import TrainingLatents
 from monai_ext.workflows.training.loop import TrainingLoop
+from monai_ext.workflows.training.plans import plan_autoencoder, plan_diffusion
 from monai_ext.workflows.training.presets import from_preset
 
 __all__ = [
@@ -46,6 +48,8 @@ __all__ = [
     "generate",
     "import_cache",
     "list_training_scans",
+    "plan_autoencoder",
+    "plan_diffusion",
     "prune_cache",
     "reconstruct",
     "reconstructor",
@@ -53,6 +57,7 @@ __all__ = [
     "sample",
     "score",
     "train",
+    "train_all",
     "train_controlnet",
     "train_diffusion",
     "verify_cache",

@@ -21,14 +21,20 @@ from monai_ext.data.io.stray_labels import only_label_maps
 from monai_ext.data.modality import parse_modalities
 from monai_ext.data.scan import Scan, check_patients
 from monai_ext.data.transforms.intensity import intensity_rules
-from monai_ext.data.transforms.preprocessing import Preprocessing, flip_view, parse_flips
+from monai_ext.data.transforms.preprocessing import MULTIPLE, Preprocessing, flip_view, parse_flips
 from monai_ext.networks.weights.runs import find_model, where_kept
 from monai_ext.networks.weights.state_dicts import weights_id
 from monai_ext.runtime.runtime import Runtime
 from monai_ext.settings.batch import EncodeSettings
 from monai_ext.settings.functions import job
 from monai_ext.workflows.batch.pipeline import Job, Reserve, on_main, run_jobs
-from monai_ext.workflows.batch.preflight import check_budget, image_shapes, list_scans, load_autoencoder
+from monai_ext.workflows.batch.preflight import (
+    check_budget,
+    image_shapes,
+    list_scans,
+    load_autoencoder,
+    preprocessing_for,
+)
 from monai_ext.workflows.batch.report import Report
 
 __all__ = ["encode", "open_for_writing"]
@@ -52,14 +58,19 @@ def encode(
     runtime = runtime or Runtime()
     preprocessing = preprocessing or Preprocessing()
     views = parse_flips(settings.flips)
-    if settings.modality and not preprocessing.intensity_range:
-        intensity_rules(parse_modalities(settings.modality))
     # Label maps are passed over when their turn comes, so that the scans that are cached needn't be opened.
     listing = partial(list_scans, settings.inputs, settings.modality, settings.dataset_dir, keep_label_maps=True)
     scans = on_main(runtime.layout, listing)
     before = on_main(runtime.layout, partial(stored_settings, settings.cache_dir))
     weights = find_model(settings.weights, "autoencoder", before.weights if before and not settings.replace else None)
-    vae = load_autoencoder(runtime, weights, preprocessing, scans)
+    vae = load_autoencoder(runtime, weights)
+    if before and not settings.replace:
+        own = before.preprocessing
+        native = {name: own.get(name) or "native" for name in ("spacing", "intensity_range")}
+        preprocessing = preprocessing.following({"pad_to": MULTIPLE, **own, **native})
+    preprocessing = preprocessing_for(vae, preprocessing, scans)
+    if settings.modality and not preprocessing.intensity_range:
+        intensity_rules(parse_modalities(settings.modality))
     window = runtime.windows.encode if runtime.windows else None
     identity = weights_id(vae)
     settings_in = partial(CacheSettings, identity, preprocessing.describe(), window=window)

@@ -26,8 +26,16 @@ from monai_ext.utils.files import printable
 from monai_ext.utils.pictures import draw, error_planes, image_planes, save_picture
 from monai_ext.utils.status import changing_files
 from monai_ext.utils.tables import write_csv
+from monai_ext.workflows.batch.output_folder import refuse_others
 from monai_ext.workflows.batch.pipeline import Job, Reserve, on_main, run_jobs
-from monai_ext.workflows.batch.preflight import check_budget, image_shapes, list_scans, load_autoencoder, output_paths
+from monai_ext.workflows.batch.preflight import (
+    check_budget,
+    image_shapes,
+    list_scans,
+    load_autoencoder,
+    output_paths,
+    preprocessing_for,
+)
 from monai_ext.workflows.batch.report import FailedInputsError
 from monai_ext.workflows.metrics import compare
 from monai_ext.workflows.reconstruction import round_trip
@@ -74,14 +82,15 @@ def evaluate(
         FailedInputsError: some scans couldn't be evaluated. All others are in the table.
     """
     runtime = runtime or Runtime()
-    preprocessing = preprocessing or Preprocessing()
     layout = runtime.layout
     folder = Path(output_dir).expanduser() / "evaluation"
     scans = _select(on_main(layout, partial(list_scans, inputs, modality, dataset_dir)), section)
-    vae = load_autoencoder(runtime, weights, preprocessing, scans)
+    vae = load_autoencoder(runtime, weights)
+    preprocessing = preprocessing_for(vae, preprocessing, scans)
     check_budget(runtime, vae, "reconstruct", image_shapes(preprocessing, scans))
     names = [_contrast_names(scan) for scan in scans]
     owners = [scan for scan, own in zip(scans, names, strict=True) for _ in own]
+    on_main(layout, partial(refuse_others, (), [folder / "metrics.csv"]))
     on_main(layout, partial(output_paths, owners, [name for own in names for name in own], folder, ".png"))
     mine: list[dict[str, Any]] = []
 

@@ -98,6 +98,11 @@ def _denoiser(path: Path) -> Exported:
             f"{path} takes {needs}, which NVIDIA's scripts can't supply, so they would run it wrongly. Draw its scans "
             "with `monai-ext sample`, or train a model without `conditions` and `given_contrasts`."
         )
+    if model.label_codes or model.prior:
+        raise ValueError(
+            f"{path} was trained with --small or --with-labels, and takes inputs that NVIDIA's scripts can't supply. "
+            "Draw its scans with `monai-ext sample`, or train a model without those two."
+        )
     levels = len(model.denoiser.block_out_channels)
     if levels != 4:
         logger.warning(

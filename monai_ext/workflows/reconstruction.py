@@ -15,7 +15,14 @@ from monai_ext.runtime.runtime import Runtime
 from monai_ext.settings.batch import ReconstructSettings
 from monai_ext.settings.functions import job
 from monai_ext.workflows.batch.pipeline import Job, Reserve, on_main, run_jobs
-from monai_ext.workflows.batch.preflight import check_budget, image_shapes, list_scans, load_autoencoder, scan_outputs
+from monai_ext.workflows.batch.preflight import (
+    check_budget,
+    image_shapes,
+    list_scans,
+    load_autoencoder,
+    preprocessing_for,
+    scan_outputs,
+)
 from monai_ext.workflows.batch.report import Report
 from monai_ext.workflows.decoding import write_scan
 
@@ -33,10 +40,10 @@ def reconstruct(
         FailedInputsError: some scans couldn't be reconstructed. All others are written.
     """
     runtime = runtime or Runtime()
-    preprocessing = preprocessing or Preprocessing()
     scans = on_main(runtime.layout, partial(list_scans, settings.inputs, settings.modality, settings.dataset_dir))
     seeds = [noise_seed(settings.sample, settings.seed, scan.name()) for scan in scans]
-    vae = load_autoencoder(runtime, settings.weights, preprocessing, scans)
+    vae = load_autoencoder(runtime, settings.weights)
+    preprocessing = preprocessing_for(vae, preprocessing, scans)
     check_budget(runtime, vae, "reconstruct", image_shapes(preprocessing, scans))
     outputs = on_main(runtime.layout, partial(scan_outputs, scans, settings.output_dir))
     readers = {

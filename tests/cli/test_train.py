@@ -108,7 +108,9 @@ def test_small_with_flags_of_each_kind(datalist, tmp_path, capsys):
     flags = "--patch-size 8 8 12 --validation-size 8 --max-steps 1 --learning-rate 1e-2 --gradient-checkpointing"
     assert command("autoencoder", datalist, "--output", tmp_path, "--small", *flags.split(), "--warmup-steps", 0) == 0
     assert tiny.curve(tmp_path, "autoencoder", "learning_rate") == [pytest.approx(1e-2, rel=0.02)]
-    assert tiny.saved_weights(tmp_path / "autoencoder").keys() == from_preset("small_autoencoder")().state_dict().keys()
+    assert (
+        tiny.saved_weights(tmp_path / "autoencoder").keys() == from_preset("laptop_autoencoder")().state_dict().keys()
+    )
     [loss] = tiny.curve(tmp_path, "autoencoder", "validation_loss")
     assert f"Step 1: validation loss {loss:.4g}" in capsys.readouterr().out
 

@@ -192,3 +192,17 @@ def test_inpainting_draws_what_the_mask_touches_and_shows_the_rest_at_each_steps
 def test_what_cant_be_obeyed_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         diffusion_model().sample(SIZE, {}, **options)
+
+
+def test_multistep_is_of_second_order_on_a_flow_that_is_known_exactly():
+    model = gaussian_model(partial(RFlowScheduler, use_discrete_timesteps=False))
+
+    def error(sampler, steps):
+        result = model.sample(SIZE, {}, steps, noise=NOISE, sampler=sampler)
+        return (result - (MEAN + DEVIATION * NOISE)).abs().max().item()
+
+    assert error("euler", 20) / error("euler", 40) == pytest.approx(2, rel=0.1)
+    assert error("multistep", 20) / error("multistep", 40) > 3.5
+    assert error("multistep", 10) < error("euler", 30)
+    with pytest.raises(ValueError, match="multistep is for rectified flow"):
+        gaussian_model("ddpm").scheduler_for(SIZE, sampler="multistep")

@@ -51,7 +51,7 @@ def test_a_config_has_each_setting_with_its_default_and_uses_it(name):
 
 def test_the_overlay_small_sets_only_declared_settings():
     declared = {key for each in training.TRAININGS.values() for key in each.keys()}  # noqa: SIM118
-    assert yaml.safe_load((CONFIGS / "small.yaml").read_bytes()).keys() <= declared
+    assert {key for key in yaml.safe_load((CONFIGS / "small.yaml").read_bytes()) if key[0] != "_"} <= declared
 
 
 @pytest.mark.parametrize(("settings", "function"), [*JOBS.values(), (PreprocessingSettings, Preprocessing)])

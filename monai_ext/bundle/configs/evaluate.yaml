@@ -10,9 +10,10 @@ modality: null  # for scans whose datalist entry names none
 weights: null  # the autoencoder: a name, a folder or a weights file
 output_dir: null
 
-spacing: null  # resample to this voxel size in mm
-grid: pad  # or maisi, for the resize that NVIDIA uses
-pad_to: 32  # each axis is padded to a multiple of this
+# Where these are null, they follow the cache, the resumed run or the autoencoder.
+spacing: null  # resample to this voxel size in mm, or native
+grid: null  # pad, or maisi for the resize that NVIDIA uses
+pad_to: null  # each axis is padded to a multiple of this
 intensity_range: null  # [LOW, HIGH]: what becomes 0 and 1, in place of the modality's rule
 max_voxels: 8589934592  # 2048 x 2048 x 2048; larger scans are refused
 

@@ -7,10 +7,11 @@ weights: null  # its autoencoder: a name, a folder or a weights file. A publishe
 output_dir: null
 count: 1  # for each mask
 seed: 0
-inference_steps: null  # by default 30 for rectified flow, and 1000 for DDPM
+sampler: null  # euler or multistep; by default the model's
+inference_steps: null  # by default 10 with multistep, 30 with euler, and 1000 for DDPM
 guidance_scale: null  # of classifier-free guidance; by default that of a published model, or else 0 for none
 
-# By default NVIDIA's for a published model, or else those of the first scan that the model was trained on.
+# By default NVIDIA's for a published model, or else the usual ones of the model's data.
 size: null  # in voxels, such as [256, 256, 128]
 spacing: null  # in mm, such as [1.5, 1.5, 2.0]
 modality: null
@@ -67,6 +68,7 @@ job:
   count: "@count"
   seed: "@seed"
   inference_steps: "@inference_steps"
+  sampler: "@sampler"
   size: "@size"
   spacing: "@spacing"
   modality: "@modality"

@@ -74,10 +74,11 @@ mr_augmentation:
 - {_target_: monai.transforms.RandAdjustContrast, prob: 0.3, gamma: [0.5, 2.0]}
 - {_target_: monai.transforms.RandHistogramShift, prob: 0.05}
 
-spacing: null  # resample to this voxel size in mm
-grid: pad  # or maisi, for the resize that NVIDIA uses
+# Where these are null, they follow the cache, the resumed run or the autoencoder.
+spacing: null  # resample to this voxel size in mm, or native
+grid: null  # pad, or maisi for the resize that NVIDIA uses
 intensity_range: null  # the two values that become 0 and 1, in place of the modality's rule
-pad_to: 32  # sizes are padded to a multiple of this
+pad_to: null  # sizes are padded to a multiple of this
 max_voxels: 8589934592  # 2048 x 2048 x 2048; larger scans are refused
 
 preprocessing:
@@ -95,7 +96,7 @@ warmup_steps: 1000  # the steps over which the rate rises linearly
 lr_decay: null  # the power with which the rate falls to 0: by default 0, or the one that a resumed run had
 lr_schedule: null  # a factor on the learning rate, such as "$lambda step: (1 - step / @max_steps) ** 2"
 ema_decay: null  # such as 0.999, to validate and save an average of the weights; a resumed run keeps its own
-batch_size: 1  # on each replica
+batch_size: "$@plan.batch_size"  # on each replica
 accumulation_steps: 1  # the batches whose gradients are averaged for one step
 checkpoint_every: null  # steps between validations and checkpoints: 1000, or a quarter of a shorter run
 num_workers: 4  # the processes that load batches
@@ -153,6 +154,15 @@ scans:
   modality: "@modality"
   dataset_dir: "@dataset_dir"
   runtime: "@runtime"
+_plans_networks: false  # The overlay `small` takes much more from the plan than this file does.
+plan:
+  _target_: monai_ext.workflows.plan_autoencoder
+  scans: "@scans"
+  preprocessing: "@preprocessing"
+  weights: "@weights"
+  output_dir: "@output_dir"
+  runtime: "@runtime"
+  small: "@_plans_networks"
 dataset:
   _target_: monai_ext.training.RandomPatches
   scans: "@scans"
@@ -160,7 +170,7 @@ dataset:
   augmentation: "@augmentation"
   mr_augmentation: "@mr_augmentation"
   scans_in_memory: "@scans_in_memory"
-  preprocessing: "@preprocessing"
+  preprocessing: "$@plan.preprocess(@preprocessing, @scans)"
   channels: "$@network.config['in_channels']"
   preprocessed_dir: "@preprocessed_dir"
 val_dataset:
@@ -169,7 +179,7 @@ val_dataset:
   size: "@validation_size"
   multiple: "$@network.downsampling"
   scans_in_memory: "$max(0, @scans_in_memory - sum('training' in scan.sections for scan in @scans))"
-  preprocessing: "@preprocessing"
+  preprocessing: "$@plan.preprocess(@preprocessing, @scans)"
   channels: "$@network.config['in_channels']"
   preprocessed_dir: "@preprocessed_dir"
 dataloader:
@@ -197,6 +207,7 @@ trainer:
   output_dir: "@output_dir"
   runtime: "@runtime"
   gradient_checkpointing: "@gradient_checkpointing"
+  plan: "@plan"
   max_steps: "@max_steps"
   warmup_steps: "@warmup_steps"
   lr_schedule: "@lr_schedule"

@@ -19,7 +19,7 @@ weighted_loss_label: []  # labels whose voxels count more in the loss, such as t
 weighted_loss: 100  # how many times more they count; 1 or less turns that off
 lesion_labels: null  # labels that guidance pushes towards; by default those of controlnet_weights or a resumed run
 contrastive_weight: 0  # the weight of a loss that sets those lesions off from healthy tissue; NVIDIA's is 0.01
-fill_body: false  # give the unlabelled body of each CT the label 200
+fill_body: null  # give the unlabelled body of each CT the label 200; a resumed run keeps its own
 loss:
   _target_: torch.nn.L1Loss
   reduction: none
@@ -31,7 +31,7 @@ warmup_steps: 0  # the steps over which the rate rises linearly
 lr_decay: null  # the power with which the rate falls to 0: by default 2, or the one that a resumed run had
 lr_schedule: null  # a factor on the rate in place of that decay, such as "$lambda step: 0.5 ** (step / 20000)"
 ema_decay: null  # such as 0.999, to validate and save an average of the weights; a resumed run keeps its own
-batch_size: 1  # on each replica
+batch_size: "$@plan.batch_size"  # on each replica
 accumulation_steps: 1  # the batches whose gradients are averaged for one step
 checkpoint_every: null  # steps between validations and checkpoints: 1000, or a quarter of a shorter run
 num_workers: 4  # the processes that load batches
@@ -61,6 +61,15 @@ latents:
   output_dir: "@output_dir"
   dataset_dir: "@dataset_dir"
   runtime: "@runtime"
+_plans_networks: false  # The overlay `small` takes much more from the plan than this file does.
+plan:
+  _target_: monai_ext.workflows.plan_diffusion
+  name: controlnet
+  shapes: "$@latents.dataset('training').shapes"
+  diffusion_weights: "@diffusion_weights"
+  output_dir: "@output_dir"
+  runtime: "@runtime"
+  small: "@_plans_networks"
 diffusion_model:  # It stays frozen.
   _target_: monai_ext.workflows.build_diffusion_model
   latents: "@latents"
@@ -73,6 +82,7 @@ controlnet:  # Its architecture follows from the denoiser's.
   diffusion_model: "@diffusion_model"
   controlnet_weights: "@controlnet_weights"
   quick_start: "@quick_start"
+  fill_body: "@fill_body"
   seed: "@seed"
 network: "$@controlnet.network"
 network_optimizer:
@@ -84,7 +94,7 @@ network_optimizer:
 load_label:
   _target_: monai_ext.data.LoadAlignedLabeld
   dataset_dir: "@dataset_dir"
-  fill_body: "@fill_body"
+  fill_body: "$@controlnet.data['fill_body']"
 dataset:  # a LatentDataset whose latents are unscaled
   _target_: "$@latents.dataset"
   section: training
@@ -123,6 +133,7 @@ trainer:
   output_dir: "@output_dir"
   runtime: "@runtime"
   gradient_checkpointing: "@gradient_checkpointing"
+  plan: "@plan"
   max_steps: "@max_steps"
   warmup_steps: "@warmup_steps"
   lr_schedule: "@lr_schedule"

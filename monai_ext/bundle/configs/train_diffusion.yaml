@@ -13,10 +13,11 @@ dataset_dir: null  # a folder of scans, or where a datalist's relative paths sta
 datalist: null  # a list of scans, with their modalities and sections
 modality: null  # for scans whose datalist entry names none
 flips: []  # further, mirrored views of each scan, such as x
-spacing: null  # resample to this voxel size in mm
-grid: pad  # or maisi, for the resize that NVIDIA uses
+# Where these are null, they follow the cache, the resumed run or the autoencoder.
+spacing: null  # resample to this voxel size in mm, or native
+grid: null  # pad, or maisi for the resize that NVIDIA uses
 intensity_range: null  # the two values that become 0 and 1, in place of the modality's rule
-pad_to: 32  # sizes are padded to a multiple of this
+pad_to: null  # sizes are padded to a multiple of this
 max_voxels: 8589934592  # 2048 x 2048 x 2048; larger scans are refused
 
 preprocessing:
@@ -29,6 +30,8 @@ preprocessing:
 
 conditions: null  # datalist fields to learn from, each as a number, category or embedding, such as {age: number}
 given_contrasts: null  # how many of each scan's first contrasts are given; by default as in diffusion_weights, or 0
+with_labels: null  # learn the label maps too; null follows diffusion_weights or a resumed run
+levels: null  # those of the denoiser of the overlay `small`; by default they are planned
 body_region: null  # condition on each entry's top_region_index and bottom_region_index; null follows diffusion_weights
 # Further arguments of DiffusionModelUNetMaisi are obeyed, or refused if `diffusion_weights` contradict them.
 denoiser:
@@ -49,7 +52,7 @@ warmup_steps: 0  # the steps over which the rate rises linearly
 lr_decay: null  # the power with which the rate falls to 0: by default 2, or the one that a resumed run had
 lr_schedule: null  # a factor on the rate in place of that decay, such as "$lambda step: 0.5 ** (step / 20000)"
 ema_decay: null  # such as 0.999, to validate and save an average of the weights; a resumed run keeps its own
-batch_size: 1  # on each replica
+batch_size: "$@plan.batch_size"  # on each replica
 accumulation_steps: 1  # the batches whose gradients are averaged for one step
 checkpoint_every: null  # steps between validations and checkpoints: 1000, or a quarter of a shorter run
 num_workers: 4  # the processes that load batches
@@ -97,6 +100,15 @@ latents:
   diffusion_weights: "@diffusion_weights"
   output_dir: "@output_dir"
   runtime: "@runtime"
+_plans_networks: false  # The overlay `small` takes much more from the plan than this file does.
+plan:
+  _target_: monai_ext.workflows.plan_diffusion
+  shapes: "$@latents.dataset('training').shapes"
+  diffusion_weights: "@diffusion_weights"
+  output_dir: "@output_dir"
+  runtime: "@runtime"
+  small: "@_plans_networks"
+  levels: "@levels"
 diffusion_model:  # the denoiser with its scheduler and scale factor
   _target_: monai_ext.workflows.build_diffusion_model
   latents: "@latents"
@@ -107,6 +119,7 @@ diffusion_model:  # the denoiser with its scheduler and scale factor
   quick_start: "@quick_start"
   conditions: "$@conditions or {}"
   given_contrasts: "@given_contrasts"
+  with_labels: "@with_labels"
   seed: "@seed"
 network: "$@diffusion_model.denoiser"  # To change it, edit `denoiser`.
 network_optimizer:
@@ -115,14 +128,17 @@ network_optimizer:
   params: "$@network.parameters()"
   lr: "@learning_rate"
 
+load_label:
+  _target_: monai_ext.data.LoadAlignedLabeld
+  _disabled_: "$not @diffusion_model.label_codes"
 dataset:  # a LatentDataset or an OnTheFlyDataset, whose latents are unscaled
   _target_: "$@latents.dataset"
   section: training
-  transform: null
+  transform: "@load_label"
 val_dataset:
   _target_: "$@latents.dataset"
   section: validation
-  transform: null
+  transform: "@load_label"
 dataloader:
   _target_: monai_ext.training.ResumableLoader
   dataset: "@dataset"
@@ -150,6 +166,7 @@ trainer:
   output_dir: "@output_dir"
   runtime: "@runtime"
   gradient_checkpointing: "@gradient_checkpointing"
+  plan: "@plan"
   max_steps: "@max_steps"
   warmup_steps: "@warmup_steps"
   lr_schedule: "@lr_schedule"

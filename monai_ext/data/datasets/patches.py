@@ -38,7 +38,7 @@ class _Patches(Dataset):
         transform: Callable | None,
     ) -> None:
         self.scans = [scan for scan in scans if section in scan.sections]
-        preprocessing = preprocessing or Preprocessing()
+        self.preprocessing = preprocessing = preprocessing or Preprocessing()
         examples = []
         for number, scan in enumerate(self.scans):  # A scan that can't be used should say so now, not after hours.
             count = len(scan.checked_modalities())

@@ -141,15 +141,14 @@ def _from_row(row: Row, inherit_modality: bool) -> ListedLabelMap:
 def _named(found: Sequence[ListedLabelMap]) -> list[ListedLabelMap]:
     """Name each map, and drop repeats. Where two that differ would have one name, the later one gets a number."""
     root = Path(os.path.commonpath(list({each.root for each in found})))
-    by_name: dict[str, list[ListedLabelMap]] = defaultdict(list)
+    by_name: dict[str, dict[str, ListedLabelMap]] = defaultdict(dict)
     for each in sorted(found, key=lambda each: str(each.path)):
         name = split_suffix(each.path.relative_to(root).as_posix())[0]
         named = replace(each, root=root, name=name)
         # Names that differ only in case are one file on macOS and Windows.
-        if named not in by_name[name.casefold()]:
-            by_name[name.casefold()].append(named)
+        by_name[name.casefold()].setdefault(repr(named), named)
     result = []
-    for first, *others in by_name.values():
+    for first, *others in (same.values() for same in by_name.values()):
         result.append(first)
         number = 1
         for each in others:

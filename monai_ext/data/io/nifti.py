@@ -16,7 +16,7 @@ import numpy as np
 from monai_ext.data.errors import ScanError, too_few_voxels
 from monai_ext.data.io.files import parts_of
 from monai_ext.data.io.volume import Volume, is_usable, slab_ranges, slabs_of
-from monai_ext.utils.files import atomic_path
+from monai_ext.utils.files import MARK, atomic_path
 
 __all__ = ["open_nifti", "write_nifti", "write_nifti_slabs"]
 
@@ -70,7 +70,7 @@ def write_nifti_slabs(
     header = kind(np.broadcast_to(np.zeros((), dtype), shape), affine, dtype=dtype).header
     header.set_xyzt_units(unit)
     header.set_slope_inter(1, 0)
-    header["descrip"] = description
+    header["descrip"] = f"{MARK} {description}".strip()
     # Some viewers read only the qform, but it can't express shear, and must not contradict the sform.
     if _agree(header.get_qform(), affine):
         header.set_qform(affine, code="aligned")
@@ -79,6 +79,11 @@ def write_nifti_slabs(
         header.write_to(stream)
         for slab in slabs:
             stream.write(np.ascontiguousarray(slab.T, header.get_data_dtype()).data.cast("B"))
+
+
+def description_of(path: Path) -> str:
+    """Return the text in a file's header. In one that this package wrote, it starts with `MARK`."""
+    return bytes(_read_header(path)["descrip"]).decode("latin-1")
 
 
 def _is_gzip(path: Path) -> bool:

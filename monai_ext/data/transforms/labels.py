@@ -31,6 +31,7 @@ from monai_ext.utils.fields import is_blank
 __all__ = ["LoadAlignedLabeld"]
 
 _Item = Mapping[Any, Any]
+_REMEMBERED_BYTES = 2**27
 
 
 class LoadAlignedLabeld(MapTransform):
@@ -63,6 +64,8 @@ class LoadAlignedLabeld(MapTransform):
         self.dataset_dir = dataset_dir
         self.fill_body = flag("fill_body", fill_body)
         self._bodies: dict[tuple[str, str], bytes] = {}
+        self._maps: dict[tuple, np.ndarray] = {}
+        self._room = _REMEMBERED_BYTES
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         item = dict(data)
@@ -70,7 +73,7 @@ class LoadAlignedLabeld(MapTransform):
             if key in item and is_blank(item[key]):
                 del item[key]
         for key in self.key_iterator(item):
-            labels = self.load(item, key).astype(np.float32, order="C")
+            labels = self._remembered(item, key).astype(np.float32, order="C")
             item[key] = MetaTensor(torch.from_numpy(labels[None]), affine=item["affine"])
         return item
 
@@ -99,6 +102,18 @@ class LoadAlignedLabeld(MapTransform):
     def fills(self, item: _Item) -> bool:
         """Return whether the body is filled in this item's label maps. An imported latent has no CT to find it in."""
         return self.fill_body and not item.get("imported") and any(map(is_ct, parse_modalities(item["modality"])))
+
+    def _remembered(self, item: _Item, key: Hashable) -> np.ndarray:
+        """Reading and resampling a map can take longer than a small network's step."""
+        file = self._path(item, key)
+        name = (file, file.stat().st_mtime_ns, item.get("source"), str(item["affine"]), str(item["padded_size"]))
+        if name in self._maps:
+            return self._maps[name]
+        labels = self.load(item, key)
+        if labels.nbytes <= self._room:
+            self._room -= labels.nbytes
+            self._maps[name] = labels
+        return labels
 
     def _path(self, item: _Item, key: Hashable) -> Path:
         if not isinstance(item[key], str | os.PathLike):

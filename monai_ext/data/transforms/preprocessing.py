@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -35,6 +36,9 @@ class Preprocessing:
     """
     Reorient to RAS, scale intensities by MAISI's rule for the modality, and pad the size to a multiple of 32.
 
+    In a job, an option that is None follows the cache or the autoencoder. ``"native"`` as the spacing or the intensity
+    range asks for the scans' own all the same.
+
     Args:
         spacing: resample to this voxel size in mm, one number or three. By default it is kept. A coarser voxel is the
             mean of those that it covers. A DICOM series whose slice distance changes is refused without it.
@@ -57,12 +61,23 @@ class Preprocessing:
     def __init__(
         self,
         spacing: float | Sequence[float] | None = None,
-        grid: str = "pad",
+        grid: str | None = None,
         transform: Callable | None = None,
         max_voxels: int = MAX_VOXELS,
         intensity_range: Sequence[float] | Sequence[Sequence[float]] | None = None,
-        pad_to: int = MULTIPLE,
+        pad_to: int | None = None,
     ) -> None:
+        options: dict[str, Any] = {
+            "spacing": spacing,
+            "grid": grid,
+            "intensity_range": intensity_range,
+            "pad_to": pad_to,
+        }
+        self._given = {name: value for name, value in options.items() if value is not None}
+        spacing = None if _is_native(spacing) else spacing
+        intensity_range = None if _is_native(intensity_range) else intensity_range
+        grid = "pad" if grid is None else grid
+        pad_to = MULTIPLE if pad_to is None else pad_to
         if grid not in ("pad", "maisi"):
             raise ValueError(f"grid must be 'pad' or 'maisi', but it is {grid!r}.")
         if grid == "maisi" and spacing is not None:
@@ -123,6 +138,24 @@ class Preprocessing:
         )
         return torch.from_numpy(image), geometry
 
+    def is_given(self, name: str) -> bool:
+        """Return whether an option was given, so that it doesn't follow a cache or a model."""
+        return name in self._given
+
+    def following(self, earlier: Mapping[str, Any]) -> Preprocessing:
+        """Return a copy in which each option that wasn't given is the `earlier` one, as `describe` gives them."""
+        options: Any = {name: earlier.get(name) for name in ("spacing", "grid", "intensity_range", "pad_to")}
+        if self._given.keys() & {"spacing", "grid"}:  # Each of these decides the grid alone.
+            options |= {"spacing": None if self.grid == "maisi" else options["spacing"], "grid": None}
+        result = copy.copy(self)  # It may be of a subclass.
+        Preprocessing.__init__(result, **options | self._given, transform=self.transform, max_voxels=self.max_voxels)
+        return result
+
+    def grid_of(self, scan: Scan) -> tuple[list[int], list[float]]:
+        """Return the size without padding and the spacing that a scan's image will have, from its headers alone."""
+        affine, extent = self._place(self._open(scan)[0])
+        return extent, voxel_sizes(affine).tolist()
+
     def padded_size(self, scan: Scan) -> list[int]:
         """Return the spatial size that a scan's image will have, from its headers alone."""
         return self._padded(self._place(self._open(scan)[0])[1])
@@ -143,6 +176,17 @@ class Preprocessing:
         if self.pad_to != MULTIPLE:
             options["pad_to"] = self.pad_to
         return options
+
+    def in_words(self) -> str:
+        """Return a sentence about the grid."""
+        if self.grid == "maisi":
+            return "Scans are resized to multiples of 128."
+        spacing = (
+            f"get a spacing of {'×'.join(f'{step:g}' for step in self.spacing)} mm"
+            if self.spacing
+            else "keep their spacing"
+        )
+        return f"Scans {spacing}, and their padding goes to multiples of {self.pad_to}."
 
     def _open(self, scan: Scan) -> list[Volume]:
         contrasts = len(scan.checked_modalities() if scan.modality else scan.paths)
@@ -215,6 +259,10 @@ def flip_view(image: torch.Tensor, geometry: Geometry, flip: str) -> tuple[torch
     flipped.numpy()[:, :x, :y, :z] = np.flip(image.numpy()[:, :x, :y, :z], axes)
     orientation = np.array([(index, -1 if axis in flip else 1) for index, axis in enumerate(_AXES)])
     return flipped, replace(geometry, affine=(geometry.affine @ inv_ornt_aff(orientation, geometry.extent)).tolist())
+
+
+def _is_native(value: Any) -> bool:
+    return isinstance(value, str) and value.lower() == "native"
 
 
 def _parse_range(intensity_range: Sequence) -> list[float]:

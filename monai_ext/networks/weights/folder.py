@@ -27,10 +27,11 @@ __all__: list[str] = []
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-# Only what the first format can't describe is saved in this one: a plain AutoencoderKL, and a diffusion model with
-# conditions or given contrasts. Such a model names the version in the config that it saves.
-NEWEST_FORMAT_VERSION = 2
 CLASS_KEY = "class"
+#: The key of what a model remembers of its data.
+DATA_KEY = "data"
+# A model is saved in the oldest format that has all its keys, so that a release which would misuse it refuses it.
+_FORMAT_OF_KEY = {CLASS_KEY: 2, "given_contrasts": 2, DATA_KEY: 3}
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 # The weights carry their config too, so that they can be copied alone, and can't be paired with another's.
@@ -78,11 +79,13 @@ def read_model(path: Path) -> tuple[Any, dict[str, Any] | None]:
     return content, config
 
 
-def read_config(folder: Path) -> dict[str, Any]:
+def read_config(folder: str | os.PathLike) -> dict[str, Any]:
     """The config that a saved model's weights carry, without reading those. It is empty for anything else."""
+    file = Path(folder).expanduser()
+    file = file / WEIGHTS_FILE if file.is_dir() else file
     with suppress(OSError, safetensors.SafetensorError):
-        if is_safetensors(folder / WEIGHTS_FILE):
-            return _own_config(folder / WEIGHTS_FILE, None) or {}
+        if is_safetensors(file):
+            return _own_config(file, None) or {}
     return {}
 
 
@@ -136,8 +139,12 @@ def _is_edited_by_hand(folder: Path, config: Mapping[str, Any], changed: Sequenc
     return not is_as_saved and file.stat().st_mtime_ns > (folder / WEIGHTS_FILE).stat().st_mtime_ns
 
 
+def _format_of(config: Mapping[str, Any]) -> int:
+    return max(_FORMAT_OF_KEY.get(key, FORMAT_VERSION) for key in {"", *config})
+
+
 def _config_text(config: Mapping[str, Any]) -> str:
-    return json.dumps({"format_version": FORMAT_VERSION, **config}, indent=2) + "\n"
+    return json.dumps({"format_version": _format_of(config), **config}, indent=2) + "\n"
 
 
 def _parse_config(text: str | bytes, source: Path) -> dict[str, Any]:
@@ -147,6 +154,5 @@ def _parse_config(text: str | bytes, source: Path) -> dict[str, Any]:
         raise ValueError(f"{source} is not valid JSON: {error}") from None
     if not isinstance(config, dict):
         raise ValueError(f"{source} must hold a JSON object, but holds a {type(config).__name__}.")
-    known = NEWEST_FORMAT_VERSION if config.keys() & {CLASS_KEY, "given_contrasts"} else FORMAT_VERSION
-    check_version(config.pop("format_version", FORMAT_VERSION), known, source)
+    check_version(config.pop("format_version", FORMAT_VERSION), _format_of(config), source)
     return config

@@ -16,6 +16,7 @@ __all__: list[str] = []
 
 logger = logging.getLogger(__name__)
 
+_REVISIONS: dict[str, str] = {}
 _CT = "nvidia/NV-Generate-CT"
 _MR = "nvidia/NV-Generate-MR"
 _BRAIN = "nvidia/NV-Generate-MR-Brain"
@@ -154,6 +155,17 @@ def published_name(weights: object, published: Mapping[str, HubFile]) -> str | N
     return name if name in published and not path.is_file() and not (path / WEIGHTS_FILE).exists() else None
 
 
+def known_as(weights: object, published: Mapping[str, HubFile]) -> str | None:
+    """As `published_name`, but a file that has a published file's name counts too."""
+    by_file = {Path(model.file).name.lower(): name for name, model in published.items()}
+    return published_name(weights, published) or by_file.get(Path(str(weights)).name.lower())
+
+
+def revision_of(weights: object, published: Mapping[str, HubFile]) -> str | None:
+    """The commit of the repository from which a published model was downloaded."""
+    return _REVISIONS.get(published[name].file) if (name := published_name(weights, published)) else None
+
+
 def locate(weights: str | os.PathLike, published: Mapping[str, HubFile]) -> Path:
     """The path of a folder, of a file, or of one of the `published` models, which is downloaded if need be."""
     if not isinstance(weights, str | os.PathLike) or weights == "":
@@ -176,9 +188,12 @@ def _download(name: str, model: HubFile) -> Path:
     else:
         logger.info("%s is NVIDIA's, under the NVIDIA Open Model License: see %s", name, page)
     try:
-        return Path(hf_hub_download(model.repository, model.file))
+        path = Path(hf_hub_download(model.repository, model.file))
     except Exception as error:  # the hub's errors share no base class
         raise OSError(
             f"{name} could not be downloaded ({type(error).__name__}). Fetch {model.file} from {page} another way, "
             "and give its path instead."
         ) from error
+    _REVISIONS[model.file] = revision = path.parents[model.file.count("/")].name  # The hub's cache names its folder so.
+    logger.info("%s is of the revision %s.", name, revision)
+    return path

@@ -6,13 +6,13 @@ import inspect
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import nn
 
-from monai_ext.networks.weights.folder import CLASS_KEY, NEWEST_FORMAT_VERSION, read_model, write_model
+from monai_ext.networks.weights.folder import CLASS_KEY, DATA_KEY, read_model, write_model
 from monai_ext.networks.weights.hub import AUTOENCODERS, locate, published_name
 from monai_ext.networks.weights.infer_config import has_published_shapes, infer_config
 from monai_ext.networks.weights.layouts import class_by_keys, older_upsampling_keys, with_plain_upsampling_keys
@@ -39,10 +39,12 @@ class PretrainedMixin(nn.Module):
     Attributes:
         config: the constructor arguments that define the architecture.
         saved_as: the class whose weights it takes: `MAISI` or `PLAIN`.
+        data: what it remembers of the scans that it was trained on, such as their spacing. It may be empty.
     """
 
     config: dict[str, Any]
     saved_as: ClassVar[str] = MAISI
+    data: Mapping[str, Any] = {}
 
     @classmethod
     def from_pretrained(cls: type[Network], weights: str | os.PathLike, **kwargs: Any) -> Network:
@@ -64,9 +66,8 @@ class PretrainedMixin(nn.Module):
 
         A weight that is parametrized, pruned or normalised is saved as the plain weight that it amounts to.
         """
-        # The first format means the MAISI class, and keeping to it lets earlier releases open these folders.
-        header = {} if self.saved_as == MAISI else {"format_version": NEWEST_FORMAT_VERSION, CLASS_KEY: self.saved_as}
-        write_model(folder, self, {**header, **self.config})
+        header = {} if self.saved_as == MAISI else {CLASS_KEY: self.saved_as}
+        write_model(folder, self, {**header, **self.config, **({DATA_KEY: self.data} if self.data else {})})
 
     def load_weights(self, weights: str | os.PathLike) -> None:
         """
@@ -99,12 +100,14 @@ class SavedAutoencoder:
         state: the weights.
         config: the constructor arguments that were saved with them, if any.
         class_name: the class that they belong to, or None if they are in the older layout, which both classes had.
+        data: the record of the scans that they were trained on, if any.
     """
 
     source: object
     state: StateDict
     config: dict[str, Any] | None
     class_name: str | None
+    data: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def read(cls, weights: str | os.PathLike) -> SavedAutoencoder:
@@ -117,7 +120,7 @@ class SavedAutoencoder:
             class_name = config.pop(CLASS_KEY, class_name)
         if class_name not in (MAISI, PLAIN, None):
             raise ValueError(f"{weights} holds a {class_name}, but this release knows only {MAISI} and {PLAIN}.")
-        return cls(weights, state, config, class_name)
+        return cls(weights, state, config, class_name, config.pop(DATA_KEY, {}) if config else {})
 
     def build(self, network_class: type[Network], kwargs: Mapping[str, Any]) -> Network:
         """Return a network of this class with the weights. `kwargs` take the place of the saved arguments."""
@@ -140,6 +143,7 @@ class SavedAutoencoder:
             network = network_class(**arguments)
         self._warn_of_the_other_class(network)
         load_strictly(network, state, self.source)
+        network.data = self.data
         return network.eval()
 
     def load_into(self, network: PretrainedMixin) -> None:
@@ -153,6 +157,7 @@ class SavedAutoencoder:
                 )
         self._warn_of_the_other_class(network)
         load_strictly(network, state, self.source)
+        network.data = self.data
 
     def _state_for(self, class_name: str, arguments: Mapping[str, Any]) -> StateDict:
         """Return the weights under keys that this class takes, or refuse them if they are the other's."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import tempfile
@@ -9,9 +10,40 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from monai_ext.utils.files import PARTIAL, leftovers
+from PIL import Image
+
+from monai_ext.data.io.nifti import description_of
+from monai_ext.utils.files import MARK, PARTIAL, leftovers
 
 __all__: list[str] = []
+
+
+def is_own(file: Path) -> bool:
+    """Whether a scan, a picture or a JSON file has the mark that this package writes."""
+    with suppress(OSError, ValueError, TypeError):
+        if file.suffix == ".png":
+            with Image.open(file) as picture:
+                return picture.info.get("Software") == MARK
+        if file.suffix == ".json":
+            return "monai_ext" in json.loads(file.read_bytes())
+        return description_of(file).startswith(MARK)
+    return False
+
+
+def refuse_others(files: Iterable[Path], tables: Iterable[Path] = ()) -> None:
+    """
+    Refuse to replace a file that this package didn't write.
+
+    `tables` have no place for a mark, so they count as its own if other results of its own lie beside or below them.
+    """
+    others = [file for file in files if file.is_file() and not is_own(file)]
+    others += [table for table in tables if table.is_file() and not any(map(is_own, table.parent.rglob("*.*")))]
+    if others:
+        more = f" and {len(others) - 1} more files" if len(others) > 1 else ""
+        raise ValueError(
+            f"The output would overwrite {others[0]}{more}, which this release of monai-ext didn't write. Choose "
+            "another output folder."
+        )
 
 
 def prepare_output(output_dir: str | os.PathLike, files: Iterable[Path] = ()) -> None:

@@ -16,12 +16,13 @@ from monai_ext.data.io.datalist import locate
 from monai_ext.data.io.discovery import Inputs, find_scans
 from monai_ext.data.io.files import split_suffix
 from monai_ext.data.io.stray_labels import without_label_maps
+from monai_ext.data.record import as_recorded
 from monai_ext.data.scan import Scan, common_root
 from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.networks.weights.loading import Autoencoder
 from monai_ext.parallel.budget import too_small
 from monai_ext.runtime.runtime import Runtime
-from monai_ext.workflows.batch.output_folder import prepare_output
+from monai_ext.workflows.batch.output_folder import prepare_output, refuse_others
 from monai_ext.workflows.batch.pipeline import on_main
 
 __all__ = ["check_budget", "image_shapes", "list_scans", "load_autoencoder", "output_paths", "scan_outputs"]
@@ -45,13 +46,8 @@ def list_scans(
     return scans if keep_label_maps else without_label_maps(scans)
 
 
-def load_autoencoder(
-    runtime: Runtime,
-    weights: str | os.PathLike,
-    preprocessing: Preprocessing | None = None,
-    scans: Sequence[Scan] = (),
-) -> Autoencoder:
-    """An autoencoder that takes and gives scans, and suits the padding and the contrasts of these if they are given."""
+def load_autoencoder(runtime: Runtime, weights: str | os.PathLike) -> Autoencoder:
+    """An autoencoder that takes and gives scans."""
     vae = runtime.load(weights)
     dims = vae.config["spatial_dims"]
     inputs = vae.config["in_channels"]
@@ -61,16 +57,23 @@ def load_autoencoder(
             f"{weights} is a {dims}D autoencoder from {inputs} to {outputs} channels, but scans need a 3D one with as "
             "many output channels as input channels."
         )
-    if preprocessing and preprocessing.grid == "pad" and preprocessing.pad_to % vae.downsampling:
-        raise ValueError(
-            f"{weights} downsamples by {vae.downsampling}, but scans are padded to multiples of "
-            f"{preprocessing.pad_to}. Give --pad-to a multiple of {vae.downsampling}."
-        )
     if runtime.windows:
         runtime.windows.check(vae.downsampling)
-    if inputs > 1 and scans and not any(_has_contrasts(scan, inputs) for scan in scans):
-        check_contrasts(scans[0], inputs)
     return vae
+
+
+def preprocessing_for(vae: Autoencoder, given: Preprocessing | None, scans: Sequence[Scan]) -> Preprocessing:
+    """The preprocessing that was given, and otherwise the autoencoder's. It is checked to suit that and the scans."""
+    preprocessing = as_recorded(given or Preprocessing(), vae.data, scans)
+    if preprocessing.grid == "pad" and preprocessing.pad_to % vae.downsampling:
+        raise ValueError(
+            f"The autoencoder downsamples by {vae.downsampling}, but scans are padded to multiples of "
+            f"{preprocessing.pad_to}. Give --pad-to a multiple of {vae.downsampling}."
+        )
+    channels = vae.config["in_channels"]
+    if channels > 1 and scans and not any(_has_contrasts(scan, channels) for scan in scans):
+        check_contrasts(scans[0], channels)
+    return preprocessing
 
 
 def check_budget(
@@ -106,7 +109,7 @@ def image_shapes(preprocessing: Preprocessing, scans: Iterable[Scan]) -> Iterato
 def output_paths(
     scans: Sequence[Scan], names: Sequence[str], output_dir: str | os.PathLike, suffix: str = ".nii.gz"
 ) -> list[Path]:
-    """Where each scan's output goes, unless two would clash or one would overwrite a scan. Prepares the folder."""
+    """Where each scan's output goes, unless two would clash or one is a file of the user's. Prepares the folder."""
     folder = Path(output_dir).expanduser().absolute()
     paths = [folder / f"{name}{suffix}" for name in names]
     sources = {_identity(file): file for scan in scans for file in _images_of(scan)}
@@ -121,6 +124,7 @@ def output_paths(
         if key in taken:
             raise ValueError(f"{taken[key]} and {scan.path} would both be written to {path}. Rename one of them.")
         taken[key] = scan.path
+    refuse_others(paths)
     prepare_output(folder, paths)
     return paths
 

@@ -24,6 +24,7 @@ from monai_ext.settings.functions import job
 from monai_ext.utils.fields import is_blank
 from monai_ext.utils.files import write_atomically
 from monai_ext.utils.status import changing_files
+from monai_ext.workflows.batch.output_folder import refuse_others
 from monai_ext.workflows.batch.pipeline import Job, Reserve, failing, image_memory, run_jobs
 from monai_ext.workflows.batch.preflight import output_paths
 from monai_ext.workflows.batch.report import FailedInputsError, Report
@@ -70,6 +71,8 @@ def export_cache(settings: ExportSettings) -> Report:
         for entry in entries.values()
     ]
     seeds = [noise_seed(settings.sample, settings.seed, name) for name in names]
+    lists = [folder / f"datalist_{name}.json" for name in ("emb", "controlnet", "controlnet_ddpm")]
+    refuse_others((folder / f"{name}{nvidia.SUFFIX}.json" for name in names), lists)
     if any(map(label_map_path, scans)):
         output_paths(scans, names, folder, nvidia.LABEL_SUFFIX)
     paths = output_paths(scans, names, folder, nvidia.SUFFIX)

@@ -78,7 +78,7 @@ def check_required_keys(config: Mapping[str, Any], required: Sequence[Requiremen
     """Refuse a config that lacks one of the `required` keys, which are given as for `check_keys`."""
     for requirement in required:
         if isinstance(requirement, Mapping):
-            names = [name for block, keys in requirement.items() for name in keys if name in needs(config, block)]
+            names = [key for block, keys in requirement.items() for key in keys if key in needs(config, block, "plan")]
         else:
             names = list(ensure_tuple(requirement))
         if names and all(config.get(name) in (None, "") for name in names):
@@ -96,13 +96,12 @@ def check_training_values(config: Mapping[str, Any], training: type[Training]) -
 
 def take_rate_from_optimizer(parser: ConfigParser, training: type[Training]) -> None:
     """Let an `lr` in the block `optimizer` take the place of a `learning_rate` that is at its default."""
-    rate = getattr(parser.ref_resolver.get_resolved_content("optimizer", default=None), "keywords", {}).get("lr")
-    if rate is None:
-        return
-    defaults = [training.declared()["learning_rate"].default]
-    if parser.get("quick_start"):
-        defaults.append(ConfigParser.load_config_file(CONFIGS / "small.yaml")["learning_rate"])
-    if parser["learning_rate"] in defaults or "_small" in references(parser["learning_rate"]):
+    block = parser.get("optimizer")
+    given = parser.globals.get(GIVEN, {}).get("optimizer")
+    rate = block.get("lr") if isinstance(block, dict) else getattr(given, "keywords", {}).get("lr")
+    own = parser["learning_rate"]
+    is_default = own == training.declared()["learning_rate"].default or references(own) & {"plan", "_small"}
+    if rate is not None and is_default and not references(rate) & {"learning_rate"}:
         logger.info("The optimizer's lr takes the place of the default learning_rate.")
         parser["learning_rate"] = rate
         parser.parse()

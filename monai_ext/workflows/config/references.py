@@ -16,8 +16,8 @@ def references(config: Any) -> set[str]:
     return {reference.replace("#", "::") for reference in found}
 
 
-def needs(config: Mapping[str, Any], block: str) -> set[str]:
-    """The ids that a block refers to, directly or through others."""
+def needs(config: Mapping[str, Any], block: str, but_for: str = "") -> set[str]:
+    """The ids that a block refers to, directly or through others than `but_for`."""
     found: set[str] = set()
     waiting = [block]
     while waiting:
@@ -25,5 +25,5 @@ def needs(config: Mapping[str, Any], block: str) -> set[str]:
         value = config.get(key)
         new = references(value.get(argument) if argument and isinstance(value, dict) else value) - found
         found |= new
-        waiting += new
+        waiting += new - {but_for}
     return found

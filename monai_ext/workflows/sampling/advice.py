@@ -30,7 +30,7 @@ def input_warnings(request: SampleRequest, models: Models, inputs: SampleInputs)
     yield from value_warnings(model.declared_conditions, inputs.conditioning.values)
     if model.published:
         yield from _published_warnings(model.published, modality, inputs.geometry.padded_size, inputs.spacing)
-    elif request.spacing is None and _is_far(inputs.spacing, model.example.get("spacing")):
+    elif request.spacing is None and not model.data and _is_far(inputs.spacing, model.example.get("spacing")):
         own = " ".join(f"{step:g}" for step in model.example["spacing"])
         yield (
             f"The scan is drawn at its input's spacing, {inputs.spacing} mm, which is far from that of the model's "

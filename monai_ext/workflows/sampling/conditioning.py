@@ -40,6 +40,10 @@ class Conditioning:
             raise ValueError(
                 "given is set, but this model was trained without given_contrasts. To vary a real scan, use --init."
             )
+        if model.label_codes and request.init_paths and not request.has_masks:
+            raise ValueError("This model draws scans together with their label maps, so give that of --init as --mask.")
+        if model.label_codes and (request.fill_body or request.lesion_labels):
+            raise ValueError("fill_body and lesion_labels are for a ControlNet, and this model needs none. Leave them.")
         regions = {name: getattr(request, name) for name in REGIONS if getattr(request, name) is not None}
         for name in regions:
             if name not in model.vectors:

@@ -2,36 +2,35 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import math
 import os
 import reprlib
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
-from itertools import groupby
-from pathlib import Path
+from itertools import chain
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
 from monai.utils import ensure_tuple
 
-from monai_ext import __version__
 from monai_ext.data.errors import ScanError
 from monai_ext.data.io.reading import open_volume
 from monai_ext.data.io.volume import in_millimetres
-from monai_ext.data.scan import Scan
-from monai_ext.utils.files import write_atomically
+from monai_ext.utils.files import locked
 from monai_ext.utils.status import changing_files
-from monai_ext.workflows.batch.pipeline import Job, Reader, Reserve, on_main, run_jobs
-from monai_ext.workflows.batch.preflight import output_paths
+from monai_ext.workflows.batch.output_folder import prepare_output
+from monai_ext.workflows.batch.pipeline import Job, Reserve, on_main, run_jobs
 from monai_ext.workflows.batch.report import FailedInputsError
 from monai_ext.workflows.sampling.conditioning import Conditioning
-from monai_ext.workflows.sampling.files import SCAN, find_samples, mask_path, write_sample
+from monai_ext.workflows.sampling.datalist import read_datalist, update_datalist
+from monai_ext.workflows.sampling.files import SCAN, find_samples, mask_path, prepare_samples, write_sample
 from monai_ext.workflows.sampling.grids import geometry_for
 from monai_ext.workflows.sampling.inputs import SampleInputs
-from monai_ext.workflows.sampling.records import file_digests, without_embeddings
+from monai_ext.workflows.sampling.records import file_digests, input_files, without_embeddings
 from monai_ext.workflows.sampling.request import SampleRequest
 from monai_ext.workflows.sampling.sampler import Sampler, seed_of
 
@@ -39,7 +38,6 @@ __all__: list[str] = []
 
 logger = logging.getLogger(__name__)
 
-_DATALIST = "datalist.json"
 # While a scan waits to be written: the decoder's output and the scan in float32, and a few label maps.
 _BYTES_PER_VOXEL = 12
 
@@ -48,55 +46,96 @@ def write_dataset(sampler: Sampler, requests: list[SampleRequest], output_dir: s
     """Draw the scans that the folder lacks, and list the pairs. Returns the paths of all the requests' scans."""
     folder = Path(output_dir).expanduser()
     runtime = sampler.runtime
-    sampler.check_budget(filter(None, (_drawn_size(sampler, request) for request in requests)))
-    present = on_main(runtime.layout, partial(_prepare, sampler, requests, folder))
-
+    if sampler.draws_labels:
+        modality = "+".join(Conditioning.of(sampler.request, sampler.models).drawn)
+        requests = [replace(sampler.request, mask_name=f"{modality}_seed{sampler.request.seed}")]
     numbers = range(sampler.request.count)
-    readers: dict[str, list[Reader]] = {}
+    sampler.check_budget(filter(None, (_drawn_size(sampler, request, 0) for request in requests)))
+    on_main(runtime.layout, partial(_check_folder, sampler, folder))
+    with ExitStack() as stack:
+        busy = f"Another run is drawing into {folder}. Wait for it to end, or choose another output folder."
+        on_main(runtime.layout, lambda: stack.enter_context(locked(folder / ".sample.lock", busy)))
+        requests, present = on_main(runtime.layout, partial(_prepare, sampler, requests, folder))
+        _draw_missing(sampler, requests, present, folder)
+    return [folder / (_name(request.mask_name, number) + SCAN) for request in requests for number in numbers]
+
+
+def _draw_missing(sampler: Sampler, requests: list[SampleRequest], present: set[str], folder: Path) -> None:
+    layout = sampler.runtime.layout
+    missing: dict[str, list[tuple[SampleRequest, int]]] = {}
     for request in requests:
-        missing = [number for number in numbers if _name(request.mask_name, number) not in present]
-        readers.setdefault(str(request.mask), []).extend(partial(_read, sampler, request, n, folder) for n in missing)
+        numbers = [number for number in range(request.count) if _name(request.mask_name, number) not in present]
+        if sampler.draws_labels:
+            missing |= {_name(request.mask_name, number): [(request, number)] for number in numbers}
+        else:
+            missing.setdefault(str(request.mask), []).extend((request, number) for number in numbers)
+    own = layout.share(list(chain(*missing.values())))
+    sampler.expect((request, number, _drawn_size(sampler, request, number) or ()) for request, number in own)
+    readers = {name: [partial(_read, sampler, *scan, folder) for scan in scans] for name, scans in missing.items()}
+
+    def write_datalist() -> None:
+        update_datalist(folder, _pairs(folder))
+
     try:
-        run_jobs("Sampling", readers, partial(_draw, sampler), runtime)
+        run_jobs("Sampling", readers, partial(_draw, sampler), sampler.runtime)
     except FailedInputsError:
-        on_main(runtime.layout, partial(_write_datalist, folder))
+        on_main(layout, write_datalist)
         raise
     except KeyboardInterrupt:
-        if runtime.layout.is_main:  # The other ranks may have gone, so it doesn't wait for them.
-            _write_datalist(folder)
+        if layout.is_main:  # The other ranks may have gone, so it doesn't wait for them.
+            write_datalist()
         raise
     with changing_files():
-        on_main(runtime.layout, partial(_write_datalist, folder))
-    return [folder / (_name(request.mask_name, number) + SCAN) for request in requests for number in numbers]
+        on_main(layout, write_datalist)
 
 
 def _name(mask_name: str | None, number: int) -> str:
     return f"{mask_name}_{number:03d}"
 
 
-def _prepare(sampler: Sampler, requests: list[SampleRequest], folder: Path) -> set[str]:
-    """Refuse a folder that these scans don't belong in. Returns the names of those that it has already."""
-    for place in ensure_tuple(sampler.request.masks):
+def _check_folder(sampler: Sampler, folder: Path) -> None:
+    for place in ensure_tuple(sampler.request.masks or ()):
         if folder.resolve().is_relative_to(Path(place).expanduser().resolve()):
             raise ValueError(f"The scans in {folder} would be taken for masks of {place}. Write them outside that.")
-    if (folder / _DATALIST).exists() and not _is_own_datalist(folder / _DATALIST):
-        raise FileExistsError(f"{folder / _DATALIST} would be overwritten. Move it, or choose another output folder.")
+    prepare_output(folder)
 
-    by_name = {request.mask_name: request for request in requests}
-    present = set()
-    for mask_name, samples in groupby(_pairs(folder), key=lambda sample: sample[1]["mask_name"]):
-        expected = dict(sampler.settings)
-        if mask_name in by_name:
-            with suppress(OSError, ValueError):  # A mask that can't be used is reported if it has scans to draw.
-                expected |= _describe_inputs(sampler, by_name[mask_name])
-        for path, record in samples:
-            _check_same(path, record, expected)
-            present.add(_name(mask_name, record["number"]))
 
-    wanted = [(request, number) for request in requests for number in range(sampler.request.count)]
-    masks = [Scan(Path(str(request.mask)), folder) for request, _ in wanted]
-    output_paths(masks, [_name(request.mask_name, number) for request, number in wanted], folder)
-    return present
+def _prepare(sampler: Sampler, requests: list[SampleRequest], folder: Path) -> tuple[list[SampleRequest], set[str]]:
+    """Refuse a folder that these scans don't belong in. Returns the requests as it names them, and the scans it has."""
+    read_datalist(folder)
+    pairs = list(_pairs(folder))
+    described = {}
+    for request in requests if pairs else ():
+        with suppress(OSError, ValueError):  # A mask that can't be used is reported if it has scans to draw.
+            described[request.mask_name] = _describe_inputs(sampler, request)
+    earlier = _earlier_names(described, {record["mask_name"]: record for _, record in pairs})
+    requests = [replace(request, mask_name=earlier.get(request.mask_name, request.mask_name)) for request in requests]
+    expected = {earlier.get(name, name): inputs for name, inputs in described.items()}
+    for path, record in pairs:
+        _check_same(path, record, sampler.settings | expected.get(record["mask_name"], {}))
+
+    present = {_name(record["mask_name"], record["number"]) for _, record in pairs}
+    names = (_name(request.mask_name, number) for request in requests for number in range(request.count))
+    inputs = [path for request in requests for paths in input_files(request).values() for path in paths]
+    prepare_samples(folder, [folder / (name + SCAN) for name in names if name not in present], inputs)
+    return requests, present
+
+
+def _earlier_names(described: Mapping[Any, Mapping[str, Any]], records: Mapping[str, Any]) -> dict[Any, str]:
+    """
+    The names that some masks have in the set already, although today they would get others.
+
+    A name starts from the masks' common folder, which moves as masks are added. So they are told by their content.
+    """
+
+    def key(inputs: Mapping[str, Any], name: str) -> str:
+        return repr([PurePosixPath(name).name, inputs["file_digests"].get("mask")])
+
+    free: dict[str, list[str]] = {}
+    for name in sorted(records.keys() - described.keys()):
+        free.setdefault(key(records[name], name), []).append(name)
+    candidates = {name: free.get(key(inputs, name), []) for name, inputs in described.items() if name not in records}
+    return {name: names.pop(0) for name, names in candidates.items() if names}
 
 
 def _pairs(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
@@ -111,7 +150,6 @@ def _describe_inputs(sampler: Sampler, request: SampleRequest) -> dict[str, Any]
     """What decides the scans of one mask, besides the sampler's settings. Files count by their content."""
     conditioning = Conditioning.of(request, sampler.models)
     return {
-        "mask_name": request.mask_name,
         "modality": ", ".join(conditioning.drawn),
         "conditions": without_embeddings(conditioning.values),
         "requested_spacing": request.spacing,
@@ -138,51 +176,31 @@ def _check_same(path: Path, record: Mapping[str, Any], expected: Mapping[str, An
         )
 
 
-def _drawn_size(sampler: Sampler, request: SampleRequest) -> list[int] | None:
+def _drawn_size(sampler: Sampler, request: SampleRequest, number: int) -> list[int] | None:
     """The size at which a mask's scans are drawn, from its header. A bad mask is reported when it is read."""
+    models = sampler.models
+    if request.mask is None:
+        return sampler.read(request, number).geometry.padded_size
     with suppress(ScanError):
-        header = open_volume(Path(str(request.mask)))
+        header = open_volume(Path(request.mask))
         affine = in_millimetres(header.affine, header.unit)
-        return geometry_for(affine, header.shape, "mm", request.spacing, sampler.models.multiple).padded_size
+        return geometry_for(affine, header.shape, "mm", models.spacing_for(request), models.multiple).padded_size
     return None
 
 
 def _read(sampler: Sampler, request: SampleRequest, number: int, folder: Path, reserve: Reserve) -> Job:
     contrasts = len(sampler.models.defaults["modality"].split(","))
-    reserve(_BYTES_PER_VOXEL * contrasts * math.prod(_drawn_size(sampler, request) or [0]))
-    inputs = sampler.read(request)
+    reserve(_BYTES_PER_VOXEL * contrasts * math.prod(_drawn_size(sampler, request, number) or [0]))
+    inputs = sampler.read(request, number)
     record = sampler.describe(request, inputs, number) | _describe_inputs(sampler, request)
+    record |= {"mask_name": request.mask_name, "section": request.section}
 
-    def finish(images: list[torch.Tensor]) -> str:
-        scan = sampler.restore(images.pop(), inputs)
-        write_sample(folder / (_name(request.mask_name, number) + SCAN), scan, inputs, record)
+    def finish(results: list[tuple[torch.Tensor, SampleInputs]]) -> str:
+        write_sample(folder / (_name(request.mask_name, number) + SCAN), *sampler.restore(*results.pop()), record)
         return "drawn"
 
     return Job([inputs.images], finish, options={"inputs": inputs, "seed": seed_of(request, number)})
 
 
-def _draw(sampler: Sampler, images: torch.Tensor, inputs: SampleInputs, seed: int) -> torch.Tensor:
+def _draw(sampler: Sampler, images: torch.Tensor, inputs: SampleInputs, seed: int) -> tuple[torch.Tensor, SampleInputs]:
     return sampler.draw(sampler.encode(images), inputs, seed)
-
-
-def _is_own_datalist(path: Path) -> bool:
-    with suppress(ValueError):
-        document = json.loads(path.read_bytes())
-        return isinstance(document, dict) and "monai_ext" in document
-    return False
-
-
-def _write_datalist(folder: Path) -> None:
-    entries = [
-        {
-            # An embedding's digest is of no use as a condition.
-            **{name: value for name, value in record["conditions"].items() if not isinstance(value, dict | None)},
-            "image": path.relative_to(folder).as_posix(),
-            "label": mask_path(path).relative_to(folder).as_posix(),
-            "modality": record["modality"],
-        }
-        for path, record in _pairs(folder)
-    ]
-    document = {"description": "Synthetic scans", "monai_ext": __version__, "training": entries}
-    write_atomically(folder / _DATALIST, (json.dumps(document, indent=2) + "\n").encode())
-    logger.info("%s lists %d pairs of a scan and its mask.", folder / _DATALIST, len(entries))

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import filecmp
 import itertools
 import json
 import logging
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from monai_ext.data.errors import ScanError
 from monai_ext.data.io.nifti import write_nifti
+from monai_ext.data.io.reading import open_volume
 from monai_ext.utils.files import PARTIAL, write_atomically
 from monai_ext.utils.pictures import save_picture
-from monai_ext.workflows.batch.output_folder import write_again_if_cleared
+from monai_ext.workflows.batch.output_folder import prepare_output, refuse_others, write_again_if_cleared
 from monai_ext.workflows.sampling.inputs import SampleInputs
 from monai_ext.workflows.sampling.picture import sample_picture
 from monai_ext.workflows.sampling.records import ORIGINS, upgraded
@@ -32,6 +34,7 @@ _RECORD = ".json"
 _PICTURE = ".png"
 # The scan is last, so that it is only ever found with the other files in place.
 _ENDINGS = (_RECORD, _MASK, _PICTURE, SCAN)
+_ROUNDING = 1e-4
 
 
 def find_samples(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
@@ -39,17 +42,35 @@ def find_samples(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
     for scan in sorted(folder.rglob(f"*{SCAN}")):
         if any(part.startswith(PARTIAL) for part in scan.relative_to(folder).parts):
             continue
-        try:
-            record = json.loads(_beside(scan, _RECORD).read_bytes())
-        except (FileNotFoundError, ValueError):
-            continue
-        if isinstance(record, dict) and "monai_ext" in record:
+        record = _record_of(scan)
+        if record:
             yield scan, upgraded(record)
+
+
+def _record_of(scan: Path) -> dict[str, Any] | None:
+    with suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError):
+        record = json.loads(_beside(scan, _RECORD).read_bytes())
+        if isinstance(record, dict) and "monai_ext" in record:
+            return record
+    return None
 
 
 def mask_path(scan: Path) -> Path:
     """Where a sample's mask is, if it has one."""
     return _beside(scan, _MASK)
+
+
+def prepare_samples(folder: Path, scans: Sequence[Path], inputs: Iterable[Path]) -> None:
+    """Refuse to write these scans if one of their files is an input, or is the user's. Prepares the folder."""
+    taken = [_beside(scan, ending) for scan in scans for ending in _ENDINGS if _beside(scan, ending).is_file()]
+    sources = {path.resolve() for path in inputs}
+    for file in taken:
+        if file.resolve() in sources:
+            raise ValueError(f"The output {file} would take the place of that input. Choose another output folder.")
+    # Records of version 1 stand for their files, which have no mark.
+    unmarked = [scan for scan in scans if (_record_of(scan) or {}).get("format_version") == 1]
+    refuse_others(sorted(set(taken) - {_beside(scan, ending) for scan in unmarked for ending in _ENDINGS}))
+    prepare_output(folder, scans)
 
 
 def write_sample(path: Path, scan: np.ndarray, inputs: SampleInputs, record: Mapping[str, Any]) -> None:
@@ -65,7 +86,7 @@ def _write(path: Path, scan: np.ndarray, inputs: SampleInputs, record: Mapping[s
         # In the source's own unit, because some viewers ignore units.
         affine = np.array(inputs.geometry.original_affine)
         unit = inputs.geometry.unit
-        description = f"monai-ext sample: {ORIGINS[record['origin']]}"
+        description = f"sample: {ORIGINS[record['origin']]}"
         write_nifti(new, scan[0] if len(scan) == 1 else np.moveaxis(scan, 0, -1), affine, unit, description)
         if inputs.mask:
             write_nifti(mask_path(new), inputs.mask.labels, affine, unit)
@@ -86,8 +107,15 @@ def _beside(scan: Path, ending: str) -> Path:
 
 
 def _would_be_lost(old: Path, new: Path) -> bool:
-    filecmp.clear_cache()  # It goes by names, sizes and times.
-    return old.exists() and not (new.exists() and filecmp.cmp(old, new, shallow=False))
+    """Whether the old file holds another scan than the new one. A batch of another size may round differently."""
+    if not (old.exists() and new.exists()):
+        return old.exists()
+    with suppress(ScanError):
+        before, after = open_volume(old), open_volume(new)
+        if before.shape == after.shape and np.array_equal(before.affine, after.affine):
+            voxels = after.read()
+            return bool(np.abs(before.read() - voxels).max() > _ROUNDING * np.abs(voxels).max())
+    return True
 
 
 def _set_aside(scan: Path) -> None:

@@ -58,3 +58,10 @@ def to_drawing_grid(labels: np.ndarray, geometry: Geometry) -> torch.Tensor:
     x, y, z = geometry.extent
     padded[:x, :y, :z] = regrid_labels(labels, output_affine(geometry), np.array(geometry.affine), geometry.extent)
     return torch.from_numpy(padded)[None, None]
+
+
+def from_drawing_grid(labels: torch.Tensor, geometry: Geometry) -> np.ndarray:
+    """The way back from `to_drawing_grid`."""
+    x, y, z = geometry.extent
+    drawn = labels[0, 0, :x, :y, :z].numpy()
+    return regrid_labels(drawn, np.array(geometry.affine), output_affine(geometry), geometry.original_size)

@@ -16,8 +16,10 @@ from nibabel.orientations import apply_orientation, io_orientation
 from monai_ext.data.io.label_maps import LabelMap, read_label_map, whole_labels
 from monai_ext.data.io.reading import MAX_VOXELS, open_contrasts
 from monai_ext.data.io.volume import is_usable
+from monai_ext.data.modality import is_ct
+from monai_ext.data.record import usual_grid
 from monai_ext.data.scan import Scan
-from monai_ext.data.transforms.body import fill_body, read_ct
+from monai_ext.data.transforms.body import BODY_LABEL, fill_body, read_ct
 from monai_ext.data.transforms.geometry import Geometry
 from monai_ext.data.transforms.intensity import default_intensity_range, intensity_rules
 from monai_ext.data.transforms.preprocessing import MULTIPLE, Preprocessing
@@ -68,8 +70,12 @@ class SampleInputs:
         return [round(step, 6) for step in self.geometry.spacing]
 
 
-def read_inputs(request: SampleRequest, models: Models) -> SampleInputs:
-    """Read the files of a request that has at most one mask, and refuse those that don't fit together."""
+def read_inputs(request: SampleRequest, models: Models, seed: int = 0) -> SampleInputs:
+    """
+    Read the files of a request that has at most one mask, and refuse those that don't fit together.
+
+    `seed` chooses the grid of a scan whose label map is drawn too.
+    """
     conditioning = Conditioning.of(request, models)
     check_given(request, conditioning)
     fixed = _fixed_ranges(conditioning, models)
@@ -83,12 +89,17 @@ def read_inputs(request: SampleRequest, models: Models) -> SampleInputs:
         images, geometry = _read_scans(scans, fixed, request, models)
         mask = mask and _on_grid(mask, geometry, scans[-1])
     steering = mask.labels if mask else None
-    if mask and request.fill_body:
-        mask, steering = _with_body(mask, request, scans)
-    if mask and request.inpaint is None and not np.any(steering):
+    codes = models.diffusion.label_codes
+    if mask and codes:
+        unknown = sorted(set(mask.present()) - set(codes.labels))
+        if unknown:
+            raise ValueError(f"{mask.source} has the labels {unknown}, but the model knows only {codes.labels}.")
+    elif mask and (request.fill_body or _needs_body(mask, models, conditioning)):
+        mask, steering = _with_body(mask, request, scans, is_needed=_needs_body(mask, models, conditioning))
+    if mask and request.inpaint is None and not np.any(steering) and erases(request, models):
         raise ValueError(f"{mask.source} is 0 everywhere, so there is nothing to draw. Give the body a label.")
 
-    geometry = geometry or _new_geometry(request, models, mask)
+    geometry = geometry or _new_geometry(request, models, mask, conditioning, seed)
     if not init:
         ranges = fixed[len(conditioning.given) :] or [list(default_intensity_range(m)) for m in conditioning.drawn]
         geometry = replace(geometry, window=ranges[0], other_intensity_ranges=ranges[1:])
@@ -138,12 +149,14 @@ def _read_scans(
     scans: list[Scan], ranges: list[Any], request: SampleRequest, models: Models
 ) -> tuple[torch.Tensor, Geometry]:
     """The contrasts of all the scans, and the geometry of the last."""
-    # Padded as `encode` pads by default, because the padding changes a latent.
-    pad_to = math.lcm(MULTIPLE, models.multiple)
+    # Padded as in training, because the padding changes a latent.
+    pad_to = models.multiple if models.diffusion.data else math.lcm(MULTIPLE, models.multiple)
     results = []
     for scan in scans:
         count = len(scan.checked_modalities())
-        preprocessing = Preprocessing(request.spacing, intensity_range=ranges[:count] or None, pad_to=pad_to)
+        preprocessing = Preprocessing(
+            models.spacing_for(request), intensity_range=ranges[:count] or None, pad_to=pad_to
+        )
         check_voxel_count(preprocessing.padded_size(scan), f"{scan.path} would be drawn with")
         results.append(preprocessing(scan))
         ranges = ranges[count:]
@@ -192,7 +205,22 @@ def _read_region(inpaint: str | os.PathLike | MetaTensor, geometry: Geometry, in
     return region.labels != 0
 
 
-def _with_body(mask: LabelMap, request: SampleRequest, scans: list[Scan]) -> tuple[LabelMap, np.ndarray]:
+def erases(request: SampleRequest, models: Models) -> bool:
+    """Whether what is drawn where the mask is 0 becomes air. Without a record, a ControlNet has NVIDIA's rule."""
+    controlnet = models.controlnet
+    is_air = controlnet is not None and controlnet.data.get("zero_is_air", not controlnet.data)
+    return is_air and not request.keep_background
+
+
+def _needs_body(mask: LabelMap, models: Models, conditioning: Conditioning) -> bool:
+    """Whether the ControlNet has seen such scans only with their bodies filled, and the mask's isn't."""
+    was_filled = models.controlnet is not None and models.controlnet.data.get("fill_body", False)
+    return was_filled and any(map(is_ct, conditioning.drawn)) and BODY_LABEL not in mask.present()
+
+
+def _with_body(
+    mask: LabelMap, request: SampleRequest, scans: list[Scan], is_needed: bool
+) -> tuple[LabelMap, np.ndarray]:
     """The mask, padded if it was cropped from its CT's grid, and its labels with the unlabelled body filled."""
     for scan in filter(None, [request.mask_scan, *scans]):
         ct = read_ct(scan)
@@ -204,34 +232,42 @@ def _with_body(mask: LabelMap, request: SampleRequest, scans: list[Scan]) -> tup
         if mask.labels.size < filled.size:
             return aligned, filled
         return mask, apply_orientation(filled, io_orientation(np.linalg.solve(mask.affine, affine)))
+    if is_needed:
+        raise ValueError(
+            f"The ControlNet was trained with fill_body, but {mask.source} has neither the label {BODY_LABEL} "
+            "nor a CT to find it in. Give --masks a datalist whose entries have a CT as `image` beside their `label`."
+        )
     if request.mask_name is None:
         raise ValueError(NO_CT)
     return mask, mask.labels
 
 
-def _new_geometry(request: SampleRequest, models: Models, mask: LabelMap | None) -> Geometry:
+def _new_geometry(
+    request: SampleRequest, models: Models, mask: LabelMap | None, conditioning: Conditioning, seed: int
+) -> Geometry:
     """The geometry of the mask, or else of the size and the spacing that were asked for."""
     size = request.size
     if mask:
-        geometry = geometry_for(mask.affine, mask.labels.shape, mask.unit, request.spacing, models.multiple)
+        geometry = geometry_for(mask.affine, mask.labels.shape, mask.unit, models.spacing_for(request), models.multiple)
         if size not in (None, geometry.extent, geometry.padded_size):
             raise ValueError(f"size is {size}, but the scan gets the grid of its mask. Leave the size unset.")
         check_voxel_count(geometry.extent, f"{mask.source} would be drawn with")
         return geometry
     if size is None and request.noise is not None:
         size = [length * models.vae.downsampling for length in request.noise.shape[2:]]
-    size = size or per_axis("size", models.defaults["size"], int)
-    multiple = models.multiple
-    if any(length % multiple for length in size):
-        nearest = [max(1, round(length / multiple)) * multiple for length in size]
-        raise ValueError(f"size is {size}, but these networks need multiples of {multiple}, such as {nearest}.")
-    spacing = request.spacing or per_axis("spacing", models.defaults["spacing"], float)
-    return geometry_for(np.diag([*spacing, 1.0]), size, "mm", None, multiple)
+    grids = models.diffusion.data.get("grids")
+    grid = usual_grid(grids, ", ".join(conditioning.given + conditioning.drawn)) if grids else models.defaults
+    if grids and models.diffusion.label_codes:  # A set needs the variety of the real sizes.
+        own = [each for each in grids if each["modality"] == grid["modality"]]
+        grid = own[seed % len(own)]
+    size = size or per_axis("size", grid["size"], int)
+    spacing = request.spacing or per_axis("spacing", grid["spacing"], float)
+    return geometry_for(np.diag([*spacing, 1.0]), size, "mm", None, models.multiple)
 
 
 def _check_noise(request: SampleRequest, models: Models, geometry: Geometry) -> None:
     size = geometry.padded_size
-    shape = [1, models.diffusion.denoiser.out_channels, *(length // models.vae.downsampling for length in size)]
+    shape = models.diffusion.noise_shape([length // models.vae.downsampling for length in size])
     if request.noise is not None and list(request.noise.shape) != shape:
         raise ValueError(f"noise has the shape {list(request.noise.shape)}, but {size} voxels need {shape}.")
 

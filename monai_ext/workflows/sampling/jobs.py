@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from monai.data import MetaTensor
@@ -13,13 +15,12 @@ from monai_ext.runtime.runtime import Runtime
 from monai_ext.settings.functions import job
 from monai_ext.settings.sampling import GenerateSettings, SampleSettings
 from monai_ext.utils.status import changing_files
-from monai_ext.workflows.batch.output_folder import prepare_output
 from monai_ext.workflows.batch.pipeline import on_main
 from monai_ext.workflows.sampling.dataset import write_dataset
-from monai_ext.workflows.sampling.files import SCAN, write_sample
+from monai_ext.workflows.sampling.files import SCAN, prepare_samples, write_sample
 from monai_ext.workflows.sampling.grids import output_affine
 from monai_ext.workflows.sampling.mask_lists import list_masks, requests_for
-from monai_ext.workflows.sampling.records import origin_of
+from monai_ext.workflows.sampling.records import input_files, origin_of
 from monai_ext.workflows.sampling.request import SampleRequest
 from monai_ext.workflows.sampling.sampler import Sampler
 
@@ -43,7 +44,7 @@ def sample(settings: SampleSettings, *, runtime: Runtime | None = None) -> list[
     sampler, requests = _prepare(SampleRequest.of(settings), runtime or Runtime())
     if sampler.runtime.layout.is_main:
         _say_whose(requests)
-    if settings.masks is not None:
+    if settings.masks is not None or sampler.draws_labels:
         return write_dataset(sampler, requests, settings.output_dir)
     return _write_scans(sampler, Path(settings.output_dir).expanduser())
 
@@ -56,7 +57,8 @@ def generate(settings: GenerateSettings, *, runtime: Runtime | None = None) -> l
     Returns:
         `count` scans, each a float32 `MetaTensor` `[1, X, Y, Z]` on the CPU with its affine. A model of several
         contrasts gives a channel for each. With `masks`, there are `count` for each mask, in the order of the masks'
-        names, and a bad mask raises at once. Under `torchrun`, every rank gets all the scans.
+        names, and a bad mask raises at once. Under `torchrun`, every rank gets all the scans. A label map that was
+        drawn too is the scan's `meta["label"]`.
     """
     sampler, requests = _prepare(SampleRequest.of(settings), runtime or Runtime())
     return [scan for each in requests for scan in _tensors(sampler, each)]
@@ -67,7 +69,7 @@ def _prepare(request: SampleRequest, runtime: Runtime) -> tuple[Sampler, list[Sa
     if request.masks is None:
         return Sampler(request, runtime), [request]
     masks = on_main(runtime.layout, partial(list_masks, request))
-    sampler = Sampler(request, runtime)
+    sampler = Sampler(request, runtime, named=all(mask.modality for mask in masks))
     return sampler, on_main(runtime.layout, partial(requests_for, masks, request, sampler.models))
 
 
@@ -85,9 +87,9 @@ def _write_scans(sampler: Sampler, folder: Path) -> list[Path]:
     sampler.check_budget([inputs.geometry.padded_size])
     name = f"{'+'.join(inputs.conditioning.drawn)}_seed{request.seed}"
     paths = [folder / f"{name}_{number:03d}{SCAN}" for number in range(request.count)]
-    on_main(layout, partial(prepare_output, folder, paths))
+    on_main(layout, partial(prepare_samples, folder, paths, list(chain(*input_files(request).values()))))
     with changing_files():
-        for number, scan in sampler.scans(request, inputs):
+        for number, scan, _ in sampler.scans(request, inputs):
             write_sample(paths[number], scan, inputs, sampler.describe(request, inputs, number))
             logger.info("Wrote %s", paths[number])
             del scan  # It would stay in memory while the next one is drawn.
@@ -99,7 +101,11 @@ def _tensors(sampler: Sampler, request: SampleRequest) -> list[MetaTensor]:
     inputs = sampler.read(request)
     sampler.check_budget([inputs.geometry.padded_size])
     by_rank = sampler.runtime.layout.collect(list(sampler.scans(request, inputs)))
-    drawn = {number: torch.from_numpy(scan).contiguous() for scans in by_rank for number, scan in scans}
-    affine = output_affine(inputs.geometry)
-    modality = ", ".join(inputs.conditioning.drawn)
-    return [MetaTensor(drawn[n], affine=torch.tensor(affine), meta={"modality": modality}) for n in sorted(drawn)]
+    tensors = {}
+    for number, scan, own in chain(*by_rank):
+        meta: dict[str, Any] = {"modality": ", ".join(own.conditioning.drawn)}
+        if own.mask and sampler.draws_labels:
+            meta["label"] = torch.from_numpy(own.mask.labels[None].copy())
+        affine = torch.tensor(output_affine(own.geometry))
+        tensors[number] = MetaTensor(torch.from_numpy(scan).contiguous(), affine=affine, meta=meta)
+    return [tensors[number] for number in sorted(tensors)]

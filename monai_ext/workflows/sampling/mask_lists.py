@@ -94,6 +94,7 @@ def _request_for(
         dataset_dir=None,
         mask=mask.path,
         mask_name=mask.name,
+        section=mask.section,
         mask_scan=mask.scan(", ".join(image_modalities)),
         modality=mask.modality or request.modality,
         given=given if given and model.given_contrasts else request.given,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 from monai_ext.diffusion.controlnet import ControlNetModel
 from monai_ext.diffusion.model import DiffusionModel
 from monai_ext.networks.weights.folder import read_config
-from monai_ext.networks.weights.hub import AUTOENCODERS, CONTROLNETS, DENOISERS, published_name
+from monai_ext.networks.weights.hub import AUTOENCODERS, CONTROLNETS, DENOISERS, known_as, published_name, revision_of
 from monai_ext.networks.weights.loading import Autoencoder
 from monai_ext.networks.weights.runs import find_copy, find_model, run_folder
 from monai_ext.networks.weights.state_dicts import digest, weights_id
@@ -23,7 +24,7 @@ __all__: list[str] = []
 
 logger = logging.getLogger(__name__)
 
-# For a model that doesn't say what it was trained on: a small CT of the abdomen.
+# For a saved model that doesn't say what it was trained on: a small CT of the abdomen.
 _FALLBACK = {
     "size": [256, 256, 128],
     "spacing": [1.5, 1.5, 2.0],
@@ -44,6 +45,7 @@ class Models:
         controlnet: the ControlNet, if there is a mask to follow.
         sources: the name or the absolute path of each, by its argument of `sample`.
         ids: the digest of each one's weights.
+        revisions: the commit from which each published one was downloaded.
     """
 
     vae: Autoencoder
@@ -51,6 +53,7 @@ class Models:
     controlnet: ControlNetModel | None
     sources: dict[str, str]
     ids: dict[str, str]
+    revisions: dict[str, str]
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -59,8 +62,15 @@ class Models:
 
     @property
     def multiple(self) -> int:
-        """What the size of an image must be a multiple of."""
-        return self.vae.downsampling * self.diffusion.multiple
+        """What the size of an image is padded to a multiple of."""
+        return math.lcm(
+            self.vae.downsampling, self.diffusion.data.get("pad_to", self.vae.downsampling * self.diffusion.multiple)
+        )
+
+    def spacing_for(self, request: SampleRequest) -> list[float] | None:
+        """The spacing at which to draw a scan that gets an input's grid. None stands for the input's own."""
+        steering = self.controlnet.data if self.controlnet else {}
+        return request.spacing or steering.get("spacing") or self.diffusion.data.get("spacing")
 
     @property
     def takes_conditions(self) -> bool:
@@ -73,17 +83,28 @@ class Models:
         return self.controlnet is not None and bool(self.diffusion.published or not self.controlnet.denoiser_id)
 
 
-def load_models(request: SampleRequest, runtime: Runtime) -> Models:
-    """Load the networks. One that is missing, or is the wrong partner by its name, is refused before any download."""
+def load_models(request: SampleRequest, runtime: Runtime, named: bool = False) -> Models:
+    """
+    Load the networks. One that is missing, or is the wrong partner by its name, is refused before any download.
+
+    `named` says that each of the request's masks is listed with its modality.
+    """
     run = run_folder(request.diffusion_weights)
     weights = request.weights if run else _named_autoencoder(request)
-    controlnet_weights = _controlnet_weights(request, run) if request.has_masks else None
-    partner = read_config(Path(controlnet_weights).expanduser()).get("denoiser_id") if controlnet_weights else None
+    draws_labels = read_config(find_model(request.diffusion_weights, "diffusion")).get("label_codes")
+    needs_controlnet = request.has_masks and (request.controlnet_weights or not draws_labels)
+    controlnet_weights = _controlnet_weights(request, run) if needs_controlnet else None
+    partner = read_config(controlnet_weights).get("denoiser_id") if controlnet_weights else None
     diffusion_weights = find_model(request.diffusion_weights, "diffusion", partner)
 
     diffusion = DiffusionModel.from_pretrained(
         diffusion_weights, denoiser=request.denoiser, scheduler=request.scheduler, device=runtime.device
     ).eval()
+    is_bare = not (diffusion.example or diffusion.autoencoder_id or Path(diffusion_weights).expanduser().is_dir())
+    if is_bare and not diffusion.modalities and request.modality is None and not named:
+        raise ValueError(
+            f"{diffusion_weights} doesn't say what it was trained on. Give --modality, such as ct or mri_t1."
+        )
     if run and not weights and not find_copy(run, "autoencoder", diffusion.autoencoder_id):
         raise ValueError(
             f"{run} doesn't hold the autoencoder that its diffusion model was trained with. Give it as --weights, such "
@@ -107,12 +128,17 @@ def load_models(request: SampleRequest, runtime: Runtime) -> Models:
                 logger.warning("The ControlNet's own denoiser is kept in %s. Name it as --model.", kept)
         sources["controlnet_weights"] = controlnet.published or _absolute(controlnet_weights)
         ids["controlnet_id"] = digest(controlnet.network.state_dict())
-    return Models(vae, diffusion, controlnet, sources, ids)
+    revisions = {
+        "weights": revision_of(weights, AUTOENCODERS),
+        "diffusion_weights": revision_of(diffusion_weights, DENOISERS),
+        "controlnet_weights": revision_of(controlnet_weights, CONTROLNETS),
+    }
+    return Models(vae, diffusion, controlnet, sources, ids, {key: each for key, each in revisions.items() if each})
 
 
 def _named_autoencoder(request: SampleRequest) -> str | os.PathLike:
     """`weights`, or the autoencoder of the published model."""
-    name = published_name(request.diffusion_weights, DENOISERS)
+    name = known_as(request.diffusion_weights, DENOISERS)
     own = DENOISERS[name].autoencoder if name else None
     if own and published_name(request.weights, AUTOENCODERS) not in (None, own):
         raise ValueError(f"{name} models the latents of {own}, not of {request.weights}. Leave --weights unset.")
@@ -129,7 +155,7 @@ def _controlnet_weights(request: SampleRequest, run: Path | None) -> str | os.Pa
     """`controlnet_weights`, or the ControlNet of the training's folder or of the published model."""
     if run and (run / "controlnet").is_dir():
         return find_model(request.controlnet_weights or run, "controlnet")
-    weights = request.controlnet_weights or published_name(request.diffusion_weights, CONTROLNETS)
+    weights = request.controlnet_weights or published_name(known_as(request.diffusion_weights, DENOISERS), CONTROLNETS)
     if not weights:
         raise ValueError(
             f"A mask needs a ControlNet, and only {' and '.join(CONTROLNETS)} bring their own. Train one for "

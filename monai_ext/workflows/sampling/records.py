@@ -44,15 +44,20 @@ def input_names(request: SampleRequest) -> dict[str, Any]:
     return names
 
 
-def file_digests(request: SampleRequest) -> dict[str, str]:
-    """The digest of each input's files."""
+def input_files(request: SampleRequest) -> dict[str, list[Path]]:
+    """The files of each input."""
     files = {"given": request.given_paths, "init": request.init_paths}
     for key, labels in (("mask", request.mask), ("inpaint", request.inpaint)):
         if isinstance(labels, str | os.PathLike):
             files[key] = [Path(labels).expanduser().absolute()]
     if request.fill_body and request.mask_scan:
         files["image"] = list(request.mask_scan.paths)
-    return {key: Content.of(paths).sha256 for key, paths in files.items() if paths}
+    return files
+
+
+def file_digests(request: SampleRequest) -> dict[str, str]:
+    """The digest of each input's files."""
+    return {key: Content.of(paths).sha256 for key, paths in input_files(request).items() if paths}
 
 
 def without_embeddings(conditions: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,6 +70,7 @@ def without_embeddings(conditions: Mapping[str, Any]) -> dict[str, Any]:
 
 def upgraded(record: dict[str, Any]) -> dict[str, Any]:
     """A record of any version, with the `origin` and the `conditions` of today's. Version 1 held the embeddings."""
+    record = {"sampler": "euler", **record}
     if record.get("format_version") != 1:
         return record
     is_scan = record.get("init") or record.get("given")

@@ -31,15 +31,17 @@ class SampleRequest(GenerateSettings):
     """
     What the user asked for.
 
-    A request with `masks` stands for one request for each of them, which has a `mask` and two more fields.
+    A request with `masks` stands for one request for each of them, which has a `mask` and three more fields.
 
     Attributes:
         mask_name: the mask's name in its set.
         mask_scan: the real scan that the mask belongs to, if it is listed with one.
+        section: the section of the datalist that lists the mask.
     """
 
     mask_name: str | None = None
     mask_scan: Scan | None = None
+    section: str = "training"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,7 +54,7 @@ class SampleRequest(GenerateSettings):
 
     @property
     def has_masks(self) -> bool:
-        """Whether a ControlNet is needed."""
+        """Whether there are label maps to follow."""
         return self.mask is not None or self.masks is not None
 
     @property
@@ -95,7 +97,7 @@ class SampleRequest(GenerateSettings):
                     raise ValueError(f"{name} is given, but no real scan to start from. Name one with --init.")
         if not self.has_masks:
             for name in ("controlnet_weights", "lesion_labels", "fill_body"):
-                if getattr(self, name) is not None and getattr(self, name) is not False:
+                if getattr(self, name) not in (None, False):
                     raise ValueError(f"{name} is given, but no mask to follow. Name one with --mask or --masks.")
 
 

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from monai_ext import __version__
+from monai_ext.data.io.label_maps import LabelMap
 from monai_ext.data.modality import is_ct
+from monai_ext.diffusion.schedule import takes_plain_flow_steps
 from monai_ext.networks.weights.hub import DENOISERS
 from monai_ext.networks.weights.state_dicts import digest
 from monai_ext.runtime.runtime import Runtime, is_finite
@@ -22,8 +26,9 @@ from monai_ext.utils.hardware import is_out_of_memory
 from monai_ext.workflows.batch.preflight import check_budget
 from monai_ext.workflows.sampling.advice import input_warnings
 from monai_ext.workflows.sampling.conditioning import Conditioning
-from monai_ext.workflows.sampling.grids import to_drawing_grid
-from monai_ext.workflows.sampling.inputs import SampleInputs, read_inputs
+from monai_ext.workflows.sampling.denoising import Denoised, denoise_batch
+from monai_ext.workflows.sampling.grids import from_drawing_grid, output_affine
+from monai_ext.workflows.sampling.inputs import SampleInputs, erases, read_inputs
 from monai_ext.workflows.sampling.models import load_models
 from monai_ext.workflows.sampling.records import (
     FORMAT_VERSION,
@@ -38,6 +43,9 @@ __all__: list[str] = []
 
 logger = logging.getLogger(__name__)
 
+# The latent voxels of a batch, on a CPU and on a GPU.
+_BATCH_VOXELS = (90_000, 500_000)
+_LARGEST_BATCH = 8
 _TISSUE = 0.3  # On the autoencoder's scale, what is brighter than this is not air. In CT it is -400 HU.
 
 
@@ -49,21 +57,24 @@ class Sampler:
         settings: what decides every scan of the request alike, in types that JSON can hold.
     """
 
-    def __init__(self, request: SampleRequest, runtime: Runtime) -> None:
+    def __init__(self, request: SampleRequest, runtime: Runtime, named: bool = False) -> None:
         self.request = request
         self.runtime = runtime
-        self.models = load_models(request, runtime)
+        self.models = load_models(request, runtime, named)
         self._warned: set[str] = set()
+        self._waiting: dict[tuple[int, ...], dict[int, tuple[SampleRequest, int]]] = {}
+        self._ready: dict[int, Denoised] = {}
         Conditioning.of(request, self.models)  # A mistake in the call itself is refused, even for a set of masks.
 
         model = self.models.diffusion
         lesion_labels = self._lesion_labels()
-        scheduler = model.scheduler_for([model.multiple] * 3, request.inference_steps)
+        scheduler = model.scheduler_for([model.multiple] * 3, request.inference_steps, sampler=request.sampler)
         self.settings: dict[str, Any] = {
             **self.models.ids,
             "scale_factor": model.scale_factor.item(),
             "scheduler": model.definitions["scheduler"],
             "seed": request.seed,
+            "sampler": request.sampler or model.sampler,
             "inference_steps": scheduler.num_inference_steps,
             "guidance_scale": self._guidance_scale(lesion_labels),
             "lesion_labels": lesion_labels,
@@ -74,13 +85,23 @@ class Sampler:
             "window": list(runtime.windows.decode) if runtime.windows else None,
         }
 
-    def read(self, request: SampleRequest) -> SampleInputs:
+    @property
+    def draws_labels(self) -> bool:
+        """Whether each scan comes with a new label map."""
+        return self.models.diffusion.label_codes is not None and not self.request.has_masks
+
+    def read(self, request: SampleRequest, number: int = 0) -> SampleInputs:
         """Read the inputs of the request itself or of one of its masks, and warn of what the models don't know."""
-        inputs = read_inputs(request, self.models)
+        inputs = read_inputs(request, self.models, seed_of(request, number))
         if self.runtime.layout.is_main or request.mask_name:
             for warning in input_warnings(request, self.models, inputs):
                 self._warn_once(warning)
-            if inputs.mask and self.settings["guidance_scale"] and not self.models.takes_conditions:
+            if (
+                self.models.controlnet
+                and inputs.mask
+                and self.settings["guidance_scale"]
+                and not self.models.takes_conditions
+            ):
                 lesions = self.settings["lesion_labels"]
                 if set(lesions).isdisjoint(inputs.mask.present()):
                     self._warn_once(f"{inputs.mask.source} has none of the lesions {lesions}, so it isn't guided.")
@@ -94,32 +115,56 @@ class Sampler:
         else:
             check_budget(self.runtime, vae, "decode", ([vae.latent_channels, *self._latent_size(s)] for s in sizes))
 
-    def scans(self, request: SampleRequest, inputs: SampleInputs) -> Iterator[tuple[int, np.ndarray]]:
+    def expect(self, scans: Iterable[tuple[SampleRequest, int, Sequence[int]]]) -> None:
+        """Name the scans that this replica will draw, each with its padded size, so that small ones share a batch."""
+        model = self.models.diffusion
+        is_from_noise = not (self.request.init_paths or model.given_contrasts)
+        # A batch may round differently, so a model without a record draws one by one, to the same bits.
+        if model.data and is_from_noise and takes_plain_flow_steps(model.scheduler):
+            for request, number, size in scans:
+                self._waiting.setdefault(tuple(size), {})[seed_of(request, number)] = (request, number)
+
+    def scans(self, request: SampleRequest, inputs: SampleInputs) -> Iterator[tuple[int, np.ndarray, SampleInputs]]:
         """Draw the scans that fall to this replica. Only the first rank of its group gets them, with their numbers."""
         layout = self.runtime.layout
         latents = self.encode(inputs.images[None])
-        for number in layout.share(range(request.count)):
-            seed = seed_of(request, number)
+        numbers = layout.share(range(request.count))
+        if not self.draws_labels:
+            self.expect((request, number, inputs.geometry.padded_size) for number in numbers)
+        for number in numbers:
+            inputs = self.read(request, number) if self.draws_labels else inputs
             if layout.is_leader:
-                yield number, self.restore(self.draw(latents, inputs, seed), inputs)
+                yield number, *self.restore(*self.draw(latents, inputs, seed_of(request, number)))
             else:
-                self.draw(latents, inputs, seed)
+                self.draw(latents, inputs, seed_of(request, number))
 
     def encode(self, images: torch.Tensor) -> torch.Tensor | None:
         """The μ of a batch of `SampleInputs.images`, if that has any contrasts."""
         return self.runtime.encode(self.models.vae, images)[0] if images.shape[1] else None
 
-    def draw(self, latents: torch.Tensor | None, inputs: SampleInputs, seed: int) -> torch.Tensor:
-        """The decoder's output `[C, *padded_size]` for one scan. All ranks of a group must call this."""
+    def draw(self, latents: torch.Tensor | None, inputs: SampleInputs, seed: int) -> tuple[torch.Tensor, SampleInputs]:
+        """The decoder's output `[C, *padded_size]`, and the inputs with a drawn mask. A group's ranks all call it."""
         layout = self.runtime.layout
         latent: Any = None
         with layout.together(), _explaining_memory(inputs.geometry.padded_size):
             if layout.is_leader:  # Only the autoencoder is split among the ranks.
-                latent = self._denoise(latents, inputs, seed)
-        return self.runtime.decode(self.models.vae, layout.from_leader(latent))[0]
+                if seed not in self._ready:
+                    batch = self._batch(inputs, seed)
+                    self._ready |= zip(
+                        batch,
+                        denoise_batch(self.request, self.models, self.runtime, self.settings, latents, batch),
+                        strict=True,
+                    )
+                latent, labels = self._ready.pop(seed)
+                if labels is not None:
+                    on_grid = from_drawing_grid(labels, inputs.geometry)
+                    inputs = replace(
+                        inputs, mask=LabelMap("The drawn label map", on_grid, output_affine(inputs.geometry), "mm")
+                    )
+        return self.runtime.decode(self.models.vae, layout.from_leader(latent))[0], inputs
 
-    def restore(self, image: torch.Tensor, inputs: SampleInputs) -> np.ndarray:
-        """From the result of `draw` to the scan `[C, X, Y, Z]`, on its final grid and in its own units."""
+    def restore(self, image: torch.Tensor, inputs: SampleInputs) -> tuple[np.ndarray, SampleInputs]:
+        """The result of `draw`, with the scan `[C, X, Y, Z]` on its final grid and in its own units."""
         if not is_finite(image):
             raise ValueError("The decoder gave NaN or infinite values. Check the weights and the precision.")
         for contrast, modality in zip(image, inputs.conditioning.drawn, strict=True):
@@ -130,9 +175,9 @@ class Sampler:
         if inputs.inpaint is not None:
             for drawn, source in zip(scan, inputs.source, strict=True):
                 np.copyto(drawn, source, where=~inputs.inpaint)
-        elif inputs.steering is not None and not self.request.keep_background:
+        elif inputs.steering is not None and erases(self.request, self.models):
             self._erase(scan, inputs.steering == 0, inputs.geometry.intensity_ranges)
-        return scan
+        return scan, inputs
 
     def describe(self, request: SampleRequest, inputs: SampleInputs, number: int) -> dict[str, Any]:
         """How one scan is made, in types that JSON can hold. Most keys are arguments of `sample`."""
@@ -142,10 +187,11 @@ class Sampler:
             "origin": origin_of(request),
             **{key: os.path.basename(source) for key, source in self.models.sources.items()},
             **self.settings,
+            "revisions": self.models.revisions,
             "device": self.runtime.device.type,
             "number": number,
             "noise_id": None if request.noise is None else digest({"noise": request.noise.detach()}),
-            "size": inputs.geometry.padded_size,
+            "size": inputs.geometry.extent,
             "spacing": inputs.spacing,
             "modality": ", ".join(inputs.conditioning.drawn),
             "intensity_ranges": inputs.geometry.intensity_ranges,
@@ -155,33 +201,20 @@ class Sampler:
             "file_digests": file_digests(request),
         }
 
-    def _denoise(self, latents: torch.Tensor | None, inputs: SampleInputs, seed: int) -> torch.Tensor:
-        model = self.models.diffusion
-        geometry = inputs.geometry
-        given_channels = model.denoiser.in_channels - model.denoiser.out_channels
-        item = inputs.conditioning.item({"spacing": inputs.spacing, **inputs.regions})
-        # All random numbers are drawn on the CPU, so its generator is the only one to seed and to put back.
-        with torch.random.fork_rng(devices=[]), self.runtime.autocast():
-            torch.default_generator.manual_seed(seed)
-            latent = model.sample(
-                self._latent_size(geometry.padded_size),
-                model.conditions([item]),
-                self.request.inference_steps,
-                progress=self.runtime.layout.is_main and self.request.masks is None,
-                guidance_scale=self.settings["guidance_scale"],
-                noise=self.request.noise,
-                given=latents[:, :given_channels] if latents is not None and given_channels else None,
-                init=latents[:, given_channels:] if latents is not None and self.request.init_paths else None,
-                strength=self.settings["strength"],
-                inpaint=None if inputs.inpaint is None else to_drawing_grid(inputs.inpaint, geometry),
-                controlnet=self.models.controlnet,
-                mask=None if inputs.steering is None else to_drawing_grid(inputs.steering, geometry),
-                lesion_labels=self.settings["lesion_labels"],
-            ).cpu()
-        if not is_finite(latent):
-            cure = self.runtime.overflow_cure if self.runtime.precision == "float16" else "Check its weights"
-            raise ValueError(f"The denoiser gave NaN or infinite values. {cure}.")
-        return latent
+    def _batch(self, inputs: SampleInputs, seed: int) -> dict[int, SampleInputs]:
+        """This scan's inputs by its seed, and those of further scans of its size, as far as they are small."""
+        size = inputs.geometry.padded_size
+        room = _BATCH_VOXELS[self.runtime.device.type == "cuda"] // math.prod(self._latent_size(size))
+        waiting = self._waiting.get(tuple(size), {})
+        waiting.pop(seed, None)
+        batch = {seed: inputs}
+        while waiting and len(batch) < min(room, _LARGEST_BATCH):
+            other = next(iter(waiting))
+            with suppress(ValueError, OSError):  # A bad mask is reported when its turn comes.
+                its_inputs = self.read(*waiting.pop(other))
+                if its_inputs.geometry.padded_size == size:
+                    batch[other] = its_inputs
+        return batch
 
     def _erase(self, scan: np.ndarray, outside: np.ndarray, intensity_ranges: list[list[float]]) -> None:
         low, high = intensity_ranges[0]
@@ -245,7 +278,7 @@ def _explaining_memory(size: Sequence[int]) -> Iterator[None]:
 
 def seed_of(request: SampleRequest, number: int) -> int:
     """The seed of one scan's noise. It doesn't depend on which other scans are drawn, or on where."""
-    if request.mask_name is None:
+    if request.mask_name is None or request.mask is None:
         return derive_seed(request.seed, number)
     name = hashlib.sha256(os.fsencode(request.mask_name)).digest()
     return derive_seed(request.seed, number, int.from_bytes(name, "big"))

@@ -15,7 +15,7 @@ from monai_ext.settings.scoring import ScoreSettings
 from monai_ext.utils.files import write_atomically
 from monai_ext.utils.status import changing_files
 from monai_ext.utils.tables import write_csv
-from monai_ext.workflows.batch.output_folder import prepare_output
+from monai_ext.workflows.batch.output_folder import prepare_output, refuse_others
 from monai_ext.workflows.batch.report import FailedInputsError, Report
 from monai_ext.workflows.scoring.comparison import Comparison
 from monai_ext.workflows.scoring.copies import CopySearch
@@ -65,6 +65,8 @@ def score(settings: ScoreSettings) -> dict[str, Any]:
             raise ValueError(f"The output {output} would overwrite that datalist. Choose another output folder.")
     fields_of_view, grids = typical_grids(sample_scans, real_scans)
     extractor = load_extractor(features, device)
+    pictures = (file for kind in ("examples", "closest", "labels") for file in folder.glob(f"*_{kind}.png"))
+    refuse_others([outputs[0], *pictures], outputs[1:])
     prepare_output(folder, outputs)
 
     report = Report()

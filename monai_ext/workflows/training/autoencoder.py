@@ -12,10 +12,11 @@ from typing import Any
 from monai_ext.data.io.discovery import Inputs
 from monai_ext.data.scan import Scan
 from monai_ext.networks.weights.loading import Autoencoder, autoencoder_from_pretrained
-from monai_ext.networks.weights.state_dicts import HIDDEN_ARGUMENTS, PLAIN, RUN_ARGUMENTS
+from monai_ext.networks.weights.state_dicts import HIDDEN_ARGUMENTS, PLAIN, RUN_ARGUMENTS, weights_id
 from monai_ext.runtime.runtime import Runtime
 from monai_ext.training.autoencoder import build, check_autoencoder, conflict
 from monai_ext.training.batches import set_seed
+from monai_ext.training.checkpoints import SCRATCH
 from monai_ext.training.initialization import quick_start_autoencoder
 from monai_ext.utils.arguments import flag, per_axis
 from monai_ext.workflows.batch.pipeline import on_main
@@ -88,6 +89,7 @@ def build_autoencoder(
     if flag("quick_start", quick_start) and not weights:
         quick_start_autoencoder(network)
 
+    network.start = weights_id(network) if weights else SCRATCH  # type: ignore[assignment]
     own = {name: getattr(network, name) for name in given.keys() & _SHARED_WITH_RUNTIME}
     runtime.place(network).dim_split = runtime.split_axis(per_axis("patch_size", patch_size, int))
     for name, value in own.items():

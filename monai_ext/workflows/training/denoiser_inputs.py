@@ -1,4 +1,4 @@
-"""What a denoiser that is trained takes besides the noisy latent: users' own conditions, and given contrasts."""
+"""What a denoiser that is trained takes besides the noisy latent: users' conditions, given contrasts and labels."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import Any
 from monai_ext.data.datasets.latents import OWN_FIELDS, datalist_fields
 from monai_ext.data.scan import Scan
 from monai_ext.diffusion.conditions import Condition, fit_conditions, kinds_of, restore_conditions
+from monai_ext.diffusion.label_codes import LabelCodes
 from monai_ext.diffusion.model import DiffusionModel
-from monai_ext.training.checkpoints import check_identity, read_checkpoint
+from monai_ext.training.checkpoints import check_identity, checkpoint_path
 from monai_ext.utils.arguments import integer
 from monai_ext.workflows.training.latents import TrainingLatents
 
@@ -20,12 +21,6 @@ __all__: list[str] = []
 logger = logging.getLogger(__name__)
 
 _USUAL_LATENT_CHANNELS = 4
-
-
-def resumed_identity(latents: TrainingLatents) -> dict[str, Any]:
-    """Return what the checkpoint of a resumed run says about its model. For a new run that is nothing."""
-    saved = read_checkpoint(latents.checkpoint) if latents.checkpoint else None
-    return saved["identity"] if saved else {}
 
 
 def learn_conditions(
@@ -38,7 +33,7 @@ def learn_conditions(
         latents: those scans.
         kinds: the user's declaration.
         known: the conditions of a model that is fine-tuned.
-        saved: the result of `resumed_identity`. A run keeps the description that it began with, if scans are added.
+        saved: the identity in the checkpoint, if any. A run keeps the description that it began with.
     """
     reserved = sorted(OWN_FIELDS.intersection(kinds)) if isinstance(kinds, Mapping) else []
     if reserved:
@@ -48,12 +43,11 @@ def learn_conditions(
         )
     items = [_fields_of(scan) for scan in latents.scans if "training" in scan.sections]
     conditions = fit_conditions(kinds, items, known)
-    if latents.checkpoint is None or not saved:
+    if not saved:
         return conditions
-    check_identity(
-        latents.checkpoint, {"conditions": saved.get("conditions", {})}, {"conditions": kinds_of(conditions)}
-    )
-    first = restore_conditions(saved.get("condition_statistics", {}), latents.checkpoint)
+    path = checkpoint_path(latents.output_dir or "", "diffusion")
+    check_identity(path, {"conditions": saved.get("conditions", {})}, {"conditions": kinds_of(conditions)})
+    first = restore_conditions(saved.get("condition_statistics", {}), path)
     return {name: replace(first[name], knows_unknown=each.knows_unknown) for name, each in conditions.items()}
 
 
@@ -76,6 +70,20 @@ def drawn_channels(latents: TrainingLatents, given_contrasts: int) -> int:
     if latents.encoded_together is None and channels // contrasts < _USUAL_LATENT_CHANNELS:
         logger.warning("given_contrasts is right only if each contrast was encoded alone. Set weights to check that.")
     return channels // contrasts * (contrasts - given_contrasts)
+
+
+def learn_labels(latents: TrainingLatents) -> LabelCodes:
+    """Return the codes for the labels of the training scans."""
+    if len(latents.labels) < 2:
+        raise ValueError("with_labels is set, but the label maps for training are 0 everywhere. Check their files.")
+    return LabelCodes.of(latents.labels, latents.downsampling)
+
+
+def check_labels_are_known(latents: TrainingLatents, codes: LabelCodes) -> None:
+    """Raise unless a model that is fine-tuned or resumed has a code for every label of the training scans."""
+    new = sorted(set(latents.labels) - set(codes.labels))
+    if new:
+        raise ValueError(f"The label maps have {new}, but the model knows only {codes.labels}. Train a new one.")
 
 
 def check_fields(latents: TrainingLatents, model: DiffusionModel) -> None:

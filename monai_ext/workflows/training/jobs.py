@@ -10,7 +10,6 @@ from typing import Any
 from monai.bundle import ConfigParser
 from monai.utils import ensure_tuple
 
-from monai_ext.settings import kinds
 from monai_ext.settings.functions import documents
 from monai_ext.settings.shared import Inputs, Location, PreprocessingSettings
 from monai_ext.settings.training import AutoencoderTraining, ControlNetTraining, DiffusionTraining, Training
@@ -53,20 +52,16 @@ def train_controlnet(output_dir: Location, loop: TrainingLoop | None = None, **s
 
 def run_training(training: type[Training], given: Mapping[str, Any]) -> Path:
     """Run a training's config, with `small.yaml`, the overlays and the `given` settings, each over those before it."""
-    declared = training.keys()
-    keys = dict(given)
-    unknown = sorted(keys.keys() - declared.keys())
-    if unknown:
-        raise TypeError(f"The training of the {training.model} has no setting {unknown[0]!r}.")
-    small = [CONFIGS / "small.yaml"] if declared["small"].checked(keys.pop("small", False)) else []
+    keys = training.checked_keys(given)
+    small = [CONFIGS / "small.yaml"] if keys.pop("small", False) else []
     overlays = [Path(overlay).expanduser() for overlay in ensure_tuple(keys.pop("overlays", ()))]
     parser = read_config([CONFIGS / training.config, *small], overlays)
     parser.globals[GIVEN] = {}
     for name, value in keys.items():
-        if declared[name].kind is kinds.SCHEDULE and isinstance(value, str):
+        if training.keys()[name].is_expression(value):
             parser[name] = value
         else:
-            _set_literally(parser, name, declared[name].checked(value))
+            _set_literally(parser, name, value)
     try:
         parser.get_parsed_content("initialize")
         _check_all_are_used(parser.get(), keys)

@@ -4,27 +4,32 @@ from __future__ import annotations
 
 import copy
 import logging
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from monai.transforms import Compose
 
-from monai_ext.data import LatentCache, LatentDataset, OnTheFlyDataset, Preprocessing
+from monai_ext.data import LatentCache, LatentDataset, LoadAlignedLabeld, OnTheFlyDataset, Preprocessing
 from monai_ext.data.io.discovery import Inputs
+from monai_ext.data.record import preprocessing_record
 from monai_ext.networks.weights.folder import read_config
 from monai_ext.networks.weights.runs import find_copy, find_model, run_folder
 from monai_ext.networks.weights.state_dicts import weights_id
 from monai_ext.runtime.runtime import Runtime
 from monai_ext.training.checkpoints import checkpoint_path, read_checkpoint
 from monai_ext.training.diffusion import DiffusionTask
-from monai_ext.workflows.batch.preflight import list_scans, load_autoencoder
+from monai_ext.training.label_maps import check_training_labels
+from monai_ext.workflows.batch.preflight import list_scans, load_autoencoder, preprocessing_for
 
 __all__ = ["TrainingLatents"]
 
 logger = logging.getLogger(__name__)
+
+_MOST_EXAMPLES = 24
 
 
 class TrainingLatents:
@@ -37,7 +42,8 @@ class TrainingLatents:
         intensity_range: the intensities that became 0 and 1, unless the modality's rule chose them.
         decode: turns a latent into an image. It is None unless `weights` or a run's folder has the autoencoder.
         source: the cache or the autoencoder, for messages.
-        is_resumed: whether `output_dir` has the checkpoint of a diffusion model.
+        grids: the modality, size and spacing of each scan for training.
+        record: how the scans were prepared.
 
     Example:
         >>> latents = TrainingLatents("cache")
@@ -64,26 +70,27 @@ class TrainingLatents:
             weights = find_model(run, "autoencoder", read_config(find_model(run, "diffusion")).get("autoencoder_id"))
         self.source = cache_dir or weights
         self.dataset_dir = dataset_dir
-        self.checkpoint = checkpoint_path(output_dir, DiffusionTask.name) if output_dir else None
-        self.is_resumed = self.checkpoint is not None and self.checkpoint.exists()
+        self.output_dir = output_dir
         # Whether the autoencoder takes several contrasts at once. A cache doesn't tell, so it may stay unknown.
         self.encoded_together: bool | None = None
         self.decode: Callable[[torch.Tensor], torch.Tensor] | None = None
         self._open: Callable[..., Any]
         if cache_dir:
             cache = LatentCache(cache_dir)
-            scans = [entry.scan for entry in cache.entries().values()]
+            entries = cache.entries().values()
+            scans = [entry.scan for entry in entries]
+            grids = [(each.scan, each.geometry.extent, each.spacing) for each in entries if not each.flip]
             self._open = partial(LatentDataset, cache)
             self.autoencoder_id = cache.settings.weights
             described = cache.settings.preprocessing
             vae = self._find_autoencoder(weights, [output_dir, run])
         elif inputs and weights:
-            saved = read_checkpoint(self.checkpoint) if self.checkpoint else None
+            saved = self.checkpoint(DiffusionTask.name)
             if saved:
                 self.runtime = self.runtime.continuing(saved["settings"]["precision"])
             scans = list_scans(inputs, modality, dataset_dir)
-            preprocessing = preprocessing or Preprocessing()
-            vae = load_autoencoder(self.runtime, weights, preprocessing, scans)
+            vae = load_autoencoder(self.runtime, weights)
+            preprocessing = preprocessing_for(vae, preprocessing, scans)
             self._open = partial(
                 OnTheFlyDataset,
                 inputs,
@@ -96,6 +103,7 @@ class TrainingLatents:
             )
             self.autoencoder_id = weights_id(vae)
             described = preprocessing.describe()
+            grids = [(scan, *preprocessing.grid_of(scan)) for scan in scans if "training" in scan.sections]
         else:
             raise ValueError("The training needs a cache_dir, or else scans and the autoencoder's weights.")
         if vae is not None:
@@ -104,6 +112,12 @@ class TrainingLatents:
         self.intensity_range: list[float] | None = described.get("intensity_range")
         self.scans = [scan for scan in scans if {"training", "validation"} & {*scan.sections}]
         self._datasets = {"training": self._open(section="training", scale=False)}
+        self.record = preprocessing_record(described, self.scans)
+        self.grids = [
+            {"modality": scan.checked_modality(), "size": list(size), "spacing": [round(step, 4) for step in spacing]}
+            for scan, size, spacing in grids
+            if "training" in scan.sections
+        ]
         by_contrasts = {len(scan.checked_modalities()): scan.path for scan in self.scans}
         if len(by_contrasts) > 1:
             examples = " and ".join(f"{path} has {count}" for count, path in by_contrasts.items())
@@ -129,9 +143,33 @@ class TrainingLatents:
             dataset.transform = Compose(transform)
         return dataset
 
+    def checkpoint(self, name: str) -> dict[str, Any]:
+        """The checkpoint of the run that is resumed, without its tensors. It is empty for a new run."""
+        saved = read_checkpoint(checkpoint_path(self.output_dir, name)) if self.output_dir else None
+        return {key: saved[key] for key in ("identity", "model", "settings")} if saved else {}
+
+    def examples(self, transform: Callable | None = None) -> Iterator[dict[str, Any]]:
+        """A few items for training, from all over the dataset. They are the same on every call."""
+        dataset = self.dataset("training", transform)
+        dataset.sample = False
+        return (dataset[index] for index in range(0, len(dataset), math.ceil(len(dataset) / _MOST_EXAMPLES)))
+
+    @property
+    def downsampling(self) -> int:
+        """How many times shorter each axis of a latent is than that of its image."""
+        return int(self.first["padded_size"][0]) // self.first["image"].shape[1]
+
     def scale_factor(self) -> float:
         """1 / std over all the latents. Without a cache, this encodes every scan."""
         return self._open(scale=True).scale_factor
+
+    @cached_property
+    def labels(self) -> list[int]:
+        """The labels in the maps for training. It raises unless every scan has a map that can be used."""
+        if not isinstance(self._datasets["training"], LatentDataset):
+            raise ValueError("with_labels needs a cache. Run `monai-ext encode` first, or `monai-ext train all`.")
+        training, validation = (self.dataset(name, LoadAlignedLabeld()) for name in ("training", "validation"))
+        return check_training_labels(training, validation, self.runtime.layout.is_main)
 
     @cached_property
     def first(self) -> dict[str, Any]:

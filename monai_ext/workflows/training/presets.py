@@ -28,6 +28,19 @@ PRESETS: dict[str, partial] = {
         norm_num_groups=1,
         norm_eps=100.0,
     ),
+    "laptop_autoencoder": partial(
+        AutoencoderKlMaisi,
+        spatial_dims=3,
+        in_channels=1,
+        out_channels=1,
+        latent_channels=4,
+        num_channels=[16, 16],
+        num_res_blocks=[0, 1],
+        attention_levels=[False, False],
+        use_convtranspose=True,
+        norm_num_groups=1,
+        norm_eps=10_000.0,
+    ),
     "maisi_denoiser": MAISI_DENOISER,
     "small_denoiser": partial(
         MAISI_DENOISER.func,
@@ -45,13 +58,27 @@ PRESETS: dict[str, partial] = {
         include_bottom_region_index_input=False,
     ),
 }
+PRESETS |= {
+    f"laptop_denoiser_{levels}": partial(
+        PRESETS["small_denoiser"],
+        num_channels=[16, 32, 64, 96][:levels],
+        attention_levels=[False] * (levels - 1) + [True],
+        num_head_channels=16,
+        norm_num_groups=4,
+    )
+    for levels in range(1, 5)
+}
 
 
 class Architecture(partial):
     """A network's class with its arguments. The user didn't choose those that are named in `defaults`."""
 
     defaults: frozenset[str]
-    is_small: bool
+    preset: str
+
+    @property
+    def is_small(self) -> bool:
+        return not self.preset.startswith("maisi")
 
 
 def from_preset(preset: str, **arguments: Any) -> partial:
@@ -61,7 +88,8 @@ def from_preset(preset: str, **arguments: Any) -> partial:
     Weights to fine-tune bring their own architecture, which takes the preset's place.
 
     Args:
-        preset: `maisi_autoencoder`, `small_autoencoder`, `maisi_denoiser` or `small_denoiser`.
+        preset: `maisi`, `small` or `laptop`, and then `_autoencoder` or `_denoiser`. The last has its levels too, as
+            in `laptop_denoiser_2`.
         arguments: arguments of the class. Each is obeyed, or refused if weights contradict it. None leaves it to the
             weights or the preset, unless None is the class's own default, as for `num_class_embeds`.
 
@@ -76,7 +104,7 @@ def from_preset(preset: str, **arguments: Any) -> partial:
     chosen = {name: value for name, value in arguments.items() if value is not None or name in nullable}
     architecture = Architecture(base.func, **{**base.keywords, **chosen})
     architecture.defaults = frozenset(base.keywords.keys() - chosen.keys())
-    architecture.is_small = preset.startswith("small")
+    architecture.preset = preset
     return architecture
 
 

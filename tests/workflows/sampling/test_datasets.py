@@ -181,12 +181,12 @@ def test_a_rerun_that_would_mix_two_sets_is_refused(draw, run):
 
 
 @pytest.mark.slow
-def test_a_run_whose_denoiser_was_trained_further_points_to_the_controlnets_own(draw, run, caplog):
+def test_a_run_whose_denoiser_was_trained_further_takes_the_controlnets_own(draw, run):
     shutil.copytree(run, "further")
     Path("further/diffusion").rename("further/diffusion_step400")
     diffusion_model(seed=1).save_pretrained("further/diffusion")
-    generate(WEIGHTS, "further", mask="masks/s1/seg.nii.gz", inference_steps=1)
-    assert f"kept in {Path('further/diffusion_step400')}" in caplog.text
+    found, expected = (generate(WEIGHTS, m, mask="masks/s1/seg.nii.gz", inference_steps=1) for m in ("further", run))
+    assert torch.equal(found[0], expected[0])
 
 
 def test_a_bad_mask_is_named_once_and_the_others_are_done(draw, caplog):

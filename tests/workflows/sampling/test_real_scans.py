@@ -83,7 +83,7 @@ def test_a_sample_says_what_it_began_from_and_its_picture_shows_no_real_scan(mod
     [plain] = sample(WEIGHTS, models / "plain", "plain", size=8, inference_steps=1)
     assert origin(plain) == ("synthetic", "monai-ext sample: synthetic")
     assert "a patient's data" not in caplog.text
-    monkeypatch.setattr(Sampler, "draw", lambda self, latents, inputs, seed: torch.full([1, 32, 32, 32], 0.5))
+    monkeypatch.setattr(Sampler, "draw", lambda self, latents, inputs, seed: (torch.full([1, 32, 32, 32], 0.5), inputs))
     for name, voxels in {"first": CT, "second": CT[::-1].copy()}.items():
         [path] = sample(WEIGHTS, models / "plain", name, init=write("ct.nii", voxels))
         assert origin(path) == ("real_scan", "monai-ext sample: began from a real scan: a patient's data")

@@ -67,6 +67,11 @@ def test_each_scan_depends_only_on_the_seed_and_its_number(tmp_path):
     assert min(np.abs(a - b).mean() for a, b in [(first, second), (first, voxels(other)), (second, voxels(other))]) > 1
 
 
+def test_any_size_is_cut_from_the_next_that_the_networks_take(tmp_path):
+    [cut], [whole] = run(MODEL, tmp_path / "cut", size=[16, 20, 3]), run(MODEL, tmp_path, size=[16, 24, 8])
+    np.testing.assert_array_equal(voxels(cut), voxels(whole)[:, :20, :3])
+
+
 def test_the_defaults_are_those_of_a_training_scan(tmp_path):
     [path] = sample(WEIGHTS, MODEL, tmp_path, inference_steps=1)
     assert (path.name, nib.load(path).shape) == ("ct_seed0_000.nii.gz", (32, 32, 32))
@@ -78,7 +83,7 @@ def test_nvidias_layout_gives_the_same_scan(wrap, tmp_path):
     scale_factor = wrap(json.loads((MODEL / "config.json").read_text())["scale_factor"])
     content = {"num_train_timesteps": 1000, "unet_state_dict": tiny.saved_weights(MODEL), "scale_factor": scale_factor}
     torch.save(content, tmp_path / "unet.pt")
-    [path] = run(tmp_path / "unet.pt", tmp_path / "nvidia", denoiser=tiny.DENOISER)
+    [path] = run(tmp_path / "unet.pt", tmp_path / "nvidia", denoiser=tiny.DENOISER, modality="ct")
     np.testing.assert_array_equal(voxels(path), voxels(run(MODEL, tmp_path)[0]))
 
 
@@ -217,7 +222,6 @@ def test_a_modality_that_the_model_never_saw_gets_a_warning(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"size": [16, 20, 3]}, r"multiples of 8, such as \[16, 16, 8\]"),
         ({"spacing": [1, 0, 1]}, "spacing must be"),
         ({"modality": "spect"}, "'spect' is unknown"),
         ({"count": 0}, "count is 0"),

@@ -72,7 +72,7 @@ def test_a_killed_run_ends_with_the_same_average_and_takes_a_controlnet(schedule
 @pytest.mark.slow
 def test_a_run_keeps_the_statistics_of_the_training_scans_that_it_began_with(tmp_path):
     run = partial(train_diffusion, tmp_path, cache_dir=fill_cache(tmp_path), denoiser=tiny.DENOISER, **INPUTS)
-    first = DiffusionModel.from_pretrained(run(loop(1)))
+    first = DiffusionModel.from_pretrained(run(loop(1), label_dropout=0))
     age, sex, report = (first.declared_conditions[name] for name in KINDS)
     assert (age.mean, age.greatest, age.knows_unknown) == (50, 60, False)
     assert (sex.categories, sex.knows_unknown, report.mean) == (["F"], True, [2, 3])
@@ -133,10 +133,12 @@ def test_contrasts_that_were_encoded_together_cant_be_given(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_of_the_second_releases_small_goes_on_with_the_packaged_one(tmp_path):
+def test_a_run_of_the_last_releases_small_in_any_form_goes_on_with_the_packaged_one(tmp_path):
     encode(write_scan(tmp_path / "a.nii"), WEIGHTS, tmp_path / "cache", modality="ct")
     keys = {"cache_dir": tmp_path / "cache", "output_dir": tmp_path}
-    before = DiffusionModel.from_pretrained(run_here("v2/train_diffusion+v2/small", max_steps=1, **keys))
+    before = DiffusionModel.from_pretrained(
+        run_here("0.3/train_diffusion+0.3/small", max_steps=1, **keys | {"denoiser::norm_num_groups": 16})
+    )
     after = DiffusionModel.from_pretrained(run_here("train_diffusion+small", max_steps=2, **keys))
     assert after.definitions == before.definitions
     assert after.denoiser_id() != before.denoiser_id()

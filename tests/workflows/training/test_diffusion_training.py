@@ -156,10 +156,20 @@ def test_latents_of_another_autoencoder_are_refused(run, datalist, tmp_path):
 DEEP = {"num_channels": [4] * 5, "attention_levels": [False] * 5}
 
 
+def test_latents_that_the_denoiser_cannot_halve_are_padded_for_it(run, tmp_path):
+    model = DiffusionModel.from_pretrained(run(tmp_path, loop(1), denoiser=partial(tiny.DENOISER, **DEEP)))
+    calls, latent = record_calls(model), torch.randn(1, 4, 8, 8, 8)
+    conditions = model.conditions([{"modality": "ct", "spacing": [1, 1, 1]}])
+    noise = torch.randn(model.noise_shape([8, 8, 8]))
+    _, target = model(latent, conditions, torch.tensor([0]), noise=noise)
+    assert calls[0]["x"].shape == (1, 4, 16, 16, 16)
+    torch.testing.assert_close(calls[0]["x"][..., :8, :8, :8], latent * model.scale_factor)
+    torch.testing.assert_close(target, latent * model.scale_factor - noise[..., :8, :8, :8])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"denoiser": partial(tiny.DENOISER, **DEEP)}, r"a\.nii\.gz has the size \[8, 8, 8\].*multiples of 16"),
         ({"denoiser": partial(tiny.DENOISER, in_channels=3)}, "4 channels.*in_channels=3"),
         ({"denoiser": partial(tiny.DENOISER, num_class_embeds=4)}, "class 9.*num_class_embeds"),
         ({"denoiser": torch.nn.Identity()}, "_mode_: callable"),

@@ -63,10 +63,10 @@ def test_a_run_of_the_last_release_goes_on_with_its_settings(version, name, cach
 
 
 @pytest.mark.parametrize("groups", [4, 8, 32])
-def test_a_value_of_the_users_is_refused_although_a_released_config_has_it(groups, tmp_path):
+def test_a_value_of_the_users_is_refused_although_a_released_config_has_it(groups, datalist, tmp_path):
     with pytest.raises(ValueError, match=f"has norm_num_groups=1, not {groups}"):
         build_autoencoder(partial(AutoencoderKlMaisi, norm_num_groups=groups), weights=WEIGHTS)
-    keys = {"datalist": "unread.json", "output_dir": tmp_path, "autoencoder::norm_num_groups": groups}
+    keys = {"datalist": datalist, "output_dir": tmp_path, "autoencoder::norm_num_groups": groups}
     with pytest.raises(RuntimeError) as failure:
         start("train+small", weights=WEIGHTS, **keys).parser.get_parsed_content("network")
     assert f"has norm_num_groups=1, not {groups}" in str(failure.value.__cause__)
@@ -83,10 +83,10 @@ def test_an_edit_of_a_block_that_nothing_reads_is_refused(edit, tmp_path):
     "names",
     ["train", "0.3/train", "train+small", "train_diffusion", "0.3/train_diffusion+0.3/small", "train_controlnet"],
 )
-def test_the_optimizers_rate_is_obeyed_unless_its_key_was_changed_too(names, tmp_path):
+def test_the_optimizers_rate_is_obeyed_unless_its_key_was_changed_too(names, datalist, tmp_path):
     def rate(**more):
         keys = {"optimizer::lr": 0.5, "network_optimizer::params": [torch.zeros(1)], "output_dir": tmp_path, **more}
-        workflow = start(names, datalist="a", cache_dir="b", diffusion_weights="c", **keys)
+        workflow = start(names, datalist=datalist, cache_dir="b", diffusion_weights="c", **keys)
         return workflow.parser.get_parsed_content("network_optimizer").defaults["lr"]
 
     assert rate() == 0.5

@@ -1,0 +1,84 @@
+"""
+What a model remembers of its data, in types that JSON can hold. It has no path and no name of a scan.
+
+An autoencoder's record has the keys of `preprocessing_record`. A diffusion model's and a ControlNet's have more.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from monai_ext.data.errors import ScanError
+from monai_ext.data.scan import Scan
+from monai_ext.data.transforms.intensity import intensity_rules
+from monai_ext.data.transforms.preprocessing import MULTIPLE, Preprocessing
+
+Record = dict[str, Any]
+#: A scan's `modality`, its `size` without padding, and its `spacing`.
+Grid = dict[str, Any]
+
+_MOST_GRIDS = 256  # of each modality
+
+
+def preprocessing_record(described: Mapping[str, Any], scans: Iterable[Scan]) -> Record:
+    """How scans were prepared, from `Preprocessing.describe`. A modality's range is None if its own rule was used."""
+    ranges: dict[str, Any] = {}
+    for modalities in sorted({tuple(scan.checked_modalities()) for scan in scans}):
+        given = described.get("intensity_range")
+        ranges |= zip(
+            modalities, intensity_rules(modalities, given) if given else [None] * len(modalities), strict=True
+        )
+    options = {"spacing": described.get("spacing"), "grid": described.get("grid")}
+    return {**options, "pad_to": described.get("pad_to", MULTIPLE), "intensity_ranges": ranges}
+
+
+def as_recorded(preprocessing: Preprocessing, record: Mapping[str, Any], scans: Iterable[Scan]) -> Preprocessing:
+    """The preprocessing for these scans, in which each option that wasn't given is that of a model's record."""
+    if not record:
+        return preprocessing
+    ranges = {None} if preprocessing.is_given("intensity_range") else set(_recorded_ranges(record, scans))
+    if len(ranges) > 1:
+        known = "; ".join(f"{name} {each or 'by its rule'}" for name, each in record["intensity_ranges"].items())
+        raise ValueError(
+            f"The autoencoder was trained with intensity ranges ({known}) that don't suit all of these scans alike. "
+            "Take each modality in a run of its own, or give --intensity-range."
+        )
+    return preprocessing.following({**record, "intensity_range": next(iter(ranges), None)})
+
+
+def _recorded_ranges(record: Mapping[str, Any], scans: Iterable[Scan]) -> Iterable[tuple[float, ...] | None]:
+    """Each scan's `intensity_range`. A modality that the record lacks takes that of its kind, such as any CT's."""
+    known = record["intensity_ranges"]
+    by_kind = {name.partition("_")[0]: pair for name, pair in known.items()}
+    for scan in scans:
+        with suppress(ScanError):  # It is reported when its turn comes.
+            pairs = [known.get(name, by_kind.get(name.partition("_")[0])) for name in scan.checked_modalities()]
+            if all(pairs):
+                yield tuple(pairs[0] if pairs.count(pairs[0]) == len(pairs) else np.ravel(pairs).tolist())
+            else:
+                yield from {None, *(tuple(pair) for pair in pairs if pair)}
+
+
+def grids_record(grids: Sequence[Grid]) -> Record:
+    """Some of the scans' grids, in an order that tells nothing, and their spacing if they share one."""
+    kept = []
+    for modality in sorted({grid["modality"] for grid in grids}):
+        own = sorted((grid["size"], grid["spacing"]) for grid in grids if grid["modality"] == modality)
+        chosen = np.linspace(0, len(own) - 1, min(len(own), _MOST_GRIDS)).round().astype(int)
+        kept += [{"modality": modality, "size": own[index][0], "spacing": own[index][1]} for index in chosen]
+    spacings = np.array([grid["spacing"] for grid in grids])
+    is_shared = np.allclose(spacings, spacings[0], rtol=0.01)
+    return {"grids": kept, "spacing": np.median(spacings, axis=0).tolist() if is_shared else None}
+
+
+def usual_grid(grids: Sequence[Grid], modality: str | None = None) -> Grid:
+    """The real grid that is nearest to the median, among those of this modality or else of the commonest."""
+    names = [grid["modality"] for grid in grids]
+    modality = modality if modality in names else max(sorted(set(names)), key=names.count)
+    own = [grid for grid in grids if grid["modality"] == modality]
+    logarithms = np.log([[*grid["size"], *grid["spacing"]] for grid in own])
+    return own[int(np.abs(logarithms - np.median(logarithms, axis=0)).sum(axis=1).argmin())]
