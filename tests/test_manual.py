@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from functools import partial
 from pathlib import Path
 
@@ -18,13 +17,13 @@ from monai_ext.networks.weights import weights_id
 from monai_ext.networks.weights.folder import with_config
 from monai_ext.networks.weights.hub import DENOISERS
 from monai_ext.workflows.scoring import features
+from tests import flag_tables
 from tests.denoisers import diffusion_model
 from tests.encoding import encode, weights
 from tests.hub import hub_fixture  # noqa: F401
 from tests.manual import DOCS, RUNNABLE, blocks, first_block, read_page, run_page
 from tests.scans import voxels, write_json, write_scan
 from tests.workflows import tiny
-from tests.workflows.configs import FIXTURES
 from tests.workflows.scoring.sets import sharpness
 
 #: Its commands build the package, and start the tests and the benchmarks.
@@ -85,9 +84,8 @@ def test_every_page_with_examples_is_run_by_a_test():
     assert with_examples - NOT_RUN == run
 
 
-def test_quickstart(scans):
-    run_page("quickstart.md")
-    assert nib.load("decoded/a.nii.gz").shape == nib.load("scans/a.nii.gz").shape
+def test_the_tables_of_flags_are_the_declared_ones():
+    assert read_page("cli.md") == flag_tables.current_page(), "Run `python -m tests.flag_tables`."
 
 
 def test_migration():
@@ -107,21 +105,23 @@ def test_large_volumes(scans):
 
 def test_cli(scans):
     names = run_page("cli.md")
-    assert len(names["report"].done) == count("decoded/*") == 1
+    assert len(names["report"].done) == count("cache_2mm/entries/*") == 1
 
 
 def test_inputs(scans):
     names = run_page("inputs.md")
-    assert count("cache/entries/*") == 3
+    assert names["restored"].shape[1:] == nib.load("ct/a.nii.gz").shape
     labels = voxels() % 3 * 7
     files = {label: write_scan(Path(f"{label}.nii"), np.uint8(labels == label)) for label in (7, 14)}
     names["merge"](files, "merged.nii")
     np.testing.assert_array_equal(nib.load("merged.nii").get_fdata(), labels)
 
 
-def test_cache(scans):
+def test_cache(scans, capsys):
     run_page("cache.md")
     assert count("cache/entries/*") == 3
+    assert nib.load("decoded/ct/a.nii.gz").shape == nib.load("ct/a.nii.gz").shape
+    assert "a.nii.gz  torch.Size([4, 8, 8, 8])" in capsys.readouterr().out
 
 
 def test_the_training_loop_of_the_cache_page_gets_fresh_noise_in_every_epoch(tmp_path):
@@ -132,30 +132,33 @@ def test_the_training_loop_of_the_cache_page_gets_fresh_noise_in_every_epoch(tmp
     assert len(seen) == 10
 
 
-def test_cache_format(tmp_path, capsys):
-    encode(write_scan(tmp_path / "a.nii"), tmp_path)
-    run_page("cache-format.md")
-    assert "a.nii  torch.Size([4, 8, 8, 8])" in capsys.readouterr().out
-
-
 @pytest.mark.slow
-def test_tutorial(monkeypatch):
+def test_tutorial(monkeypatch, capsys):
     monkeypatch.setattr(features, "HubFeatures", lambda name: sharpness)  # The real one needs a download.
-    for seed in range(2):
-        write_scan(Path(f"scans/{seed}.nii.gz"), seed=seed)
-    # After one step the autoencoder would draw empty scans, which can't be scored.
-    run_page("tutorial.md", {**SHORT, "train": "--max-steps 20 --batch-size 1", "score": "--slices 2"})
-    assert count("decoded/*.nii.gz") == 2
-    assert count("synth/*.nii.gz") == len(Path("report/score.csv").read_text().splitlines()[1:]) == 10
-    for file in re.findall(r"`((?:synth|report)/\w+\.\w[\w.]*)`", read_page("tutorial.md")):
+    dataset = Path("Task04_Hippocampus")
+    labels = np.zeros(voxels().shape, np.uint8)
+    labels[2:6, 2:6, 2:6] = 1
+    for seed in range(5):
+        write_scan(dataset / f"imagesTr/{seed}.nii.gz", seed=seed)
+        write_scan(dataset / f"labelsTr/{seed}.nii.gz", labels)
+    write_scan(dataset / "imagesTs/5.nii.gz", seed=5)
+    write_json(dataset / "dataset.json", {"test": ["./imagesTs/5.nii.gz"]})
+    (dataset / "imagesTr/._0.nii.gz").write_bytes(b"Mac OS X")
+    run_page("tutorial.md", {**SHORT, "sample": "--steps 2 --count 3", "score": "--slices 2 --segmenter-steps 2"})
+
+    page = read_page("tutorial.md")
+    printed = re.findall(r"^  (monai-ext .*)", capsys.readouterr().out, re.MULTILINE)
+    shown = re.findall(r"^monai-ext s.*", page, re.MULTILINE)
+    assert printed == [re.sub(r"--count \d+", "--count 5", line) for line in shown]
+    assert count("run/samples/*_mask.nii.gz") == len(Path("run/score/score.csv").read_text().splitlines()[1:]) == 3
+    for file in re.findall(r"`(run/[\w/]+\.[\w.]+)`", page):
         assert Path(file).is_file()
 
 
 @pytest.mark.slow
 def test_generating(models):
-    Path("pairs.json").write_text(first_block("generating.md", "json"))
     run_page("generating.md")
-    assert count("*/*.png") == 20
+    assert count("*/*.png") == 18
 
 
 @pytest.mark.slow
@@ -168,13 +171,23 @@ def test_nvidia(models):
 @pytest.mark.filterwarnings("ignore:parsing config_file")
 def test_training(tmp_path):
     tiny.add_labels(tiny.write_scans(tmp_path))
-    datalist = first_block("training.md", "json")
-    for name in re.findall(r"(\w)_labels", datalist):
-        Path(f"label_{name}.nii.gz").rename(f"{name}_labels.nii.gz")
-    Path("scans.json").write_text(datalist)
+    entries = [{"image": f"{name}.nii.gz", "label": f"label_{name}.nii.gz", "modality": "ct"} for name in "abc"]
+    entries[1]["modality"] = "mri_t1"
+    write_json(Path("scans.json"), {"training": entries[:2], "validation": entries[2:]})
+    for name, content in re.findall(r"`(\S+)`:\n\n```(?:text|json)\n(.*?)```", read_page("training.md"), re.DOTALL):
+        Path(name).write_text(content)
+    Path("reports").mkdir()
+    for seed, (report, scan) in enumerate([("a", "t1"), ("b", "flair")]):
+        np.save(f"reports/{report}.npy", np.arange(5) * seed)
+        write_scan(Path(f"{scan}.nii.gz"), seed=seed)
+
     run_page("training.md", SHORT)
-    for model in ("run/autoencoder", "run/diffusion", "run/controlnet", "python_run/autoencoder"):
+    for model in ("run/autoencoder", "run/diffusion", "steps/controlnet", "python_run/autoencoder"):
         assert json.loads(Path(model, "training.json").read_text())["finished"]
+    [record] = Path("samples").glob("*.json")
+    assert json.loads(record.read_text())["conditions"]["age"] == 70
+    [flair] = Path("flair").glob("*.nii.gz")
+    np.testing.assert_allclose(nib.load(flair).affine, nib.load("t1.nii.gz").affine)
     assert Path("run/evaluation/metrics.csv").read_text().splitlines()[1].startswith("c,ct,")
 
 
@@ -185,26 +198,3 @@ def test_bundle(scans):
     torch.save(vae.state_dict(), "state_dict.pt")
     run_page("bundle.md", {"verify_net_in_out": "--weights maisi-v1", "ckpt_export": "--weights maisi-v1"})
     assert count("cache/entries/*") == count("model.ts") == 1
-
-
-@pytest.mark.slow
-def test_conditions():
-    for name, content in re.findall(r"`(\S+)`:\n\n```\w+\n(.*?)```", read_page("conditions.md"), re.DOTALL):
-        Path(name).write_text(content)
-    shutil.copytree(FIXTURES / "autoencoder_v1", "run/autoencoder")
-    Path("reports").mkdir()
-    for seed, name in enumerate(["a", "b", "c", "t1", "flair"]):
-        write_scan(Path(f"{name}.nii.gz"), seed=seed)
-        np.save(f"reports/{name}.npy", np.arange(5) * seed)
-    source = nib.load("a.nii.gz").get_fdata()
-    region = np.zeros(source.shape, np.uint8)
-    region[:4] = 1
-    write_scan(Path("region.nii.gz"), region)
-
-    run_page("conditions.md", SHORT)
-    [record] = Path("samples").glob("*.json")
-    assert json.loads(record.read_text())["conditions"]["age"] == 70
-    [flair] = Path("flair").glob("*.nii.gz")
-    np.testing.assert_allclose(nib.load(flair).affine, nib.load("t1.nii.gz").affine)
-    [inpainted] = Path("inpainted").glob("*.nii.gz")
-    np.testing.assert_array_equal(nib.load(inpainted).get_fdata()[4:], source[4:])

@@ -1,4 +1,4 @@
-"""The bytes of a latent cache, as docs/cache-format.md specifies them. Every later release must still read these."""
+"""The bytes of a latent cache, as docs/cache.md specifies them. Every later release must still read these."""
 
 from __future__ import annotations
 
