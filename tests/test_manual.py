@@ -26,8 +26,6 @@ from tests.scans import voxels, write_json, write_scan
 from tests.workflows import tiny
 from tests.workflows.scoring.sets import sharpness
 
-#: Its commands build the package, and start the tests and the benchmarks.
-NOT_RUN = {"native.md"}
 SHORT = {"train": "--max-steps 1", "sample": "--inference-steps 2"}
 
 
@@ -81,7 +79,7 @@ def test_every_page_with_examples_is_run_by_a_test():
     tests = "".join(file.read_text(encoding="utf-8") for file in Path(__file__).parent.rglob("test_*.py"))
     run = set(re.findall(r'run_page\("([\w-]+\.md)"', tests))
     with_examples = {page.name for page in DOCS.glob("*.md") if blocks(page.name, *RUNNABLE)}
-    assert with_examples - NOT_RUN == run
+    assert with_examples == run
 
 
 def test_the_tables_of_flags_are_the_declared_ones():
