@@ -21,6 +21,8 @@ Record = dict[str, Any]
 #: A scan's `modality`, its `size` without padding, and its `spacing`.
 Grid = dict[str, Any]
 
+#: Spacings that differ by this share or less count as one.
+SAME_SPACING = 0.01
 _MOST_GRIDS = 256  # of each modality
 
 
@@ -50,6 +52,17 @@ def as_recorded(preprocessing: Preprocessing, record: Mapping[str, Any], scans: 
     return preprocessing.following({**record, "intensity_range": next(iter(ranges), None)})
 
 
+def as_for_denoiser(preprocessing: Preprocessing, config: Mapping[str, Any]) -> Preprocessing:
+    """The preprocessing in which each option that wasn't given is that of a diffusion model, if it has a record."""
+    record = config.get("data")
+    if not record:
+        return preprocessing
+    spacing = None if record.get("grid") == "maisi" else record["spacing"] or "native"
+    return preprocessing.following(
+        {**record, "spacing": spacing, "intensity_range": config["intensity_range"] or "native"}
+    )
+
+
 def _recorded_ranges(record: Mapping[str, Any], scans: Iterable[Scan]) -> Iterable[tuple[float, ...] | None]:
     """Each scan's `intensity_range`. A modality that the record lacks takes that of its kind, such as any CT's."""
     known = record["intensity_ranges"]
@@ -71,7 +84,7 @@ def grids_record(grids: Sequence[Grid]) -> Record:
         chosen = np.linspace(0, len(own) - 1, min(len(own), _MOST_GRIDS)).round().astype(int)
         kept += [{"modality": modality, "size": own[index][0], "spacing": own[index][1]} for index in chosen]
     spacings = np.array([grid["spacing"] for grid in grids])
-    is_shared = np.allclose(spacings, spacings[0], rtol=0.01)
+    is_shared = np.allclose(spacings, spacings[0], rtol=SAME_SPACING)
     return {"grids": kept, "spacing": np.median(spacings, axis=0).tolist() if is_shared else None}
 
 

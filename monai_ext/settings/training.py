@@ -236,7 +236,7 @@ class ControlNetTraining(ControlNetTrainerSettings, _OnLatents):
     )
     lr_decay: float | None = redeclared(ControlNetTrainerSettings, "lr_decay")
     fill_body: bool | None = setting(
-        None, kinds.SWITCH, "give the unlabelled body of each CT the label 200 (default: as a resumed run, or not)"
+        None, kinds.SWITCH, "give the unlabelled body of each CT the label 200 (default: as the run or the weights did)"
     )
 
 

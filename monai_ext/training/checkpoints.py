@@ -61,7 +61,7 @@ def check_start(path: Path, saved: str | None, start: str | None) -> None:
         began = "scratch" if saved == SCRATCH else f"other weights ({saved[:12]})"
         raise ValueError(
             f"{path} is of a run that began from {began}, so the weights to fine-tune would be ignored. Choose another "
-            "output_dir to fine-tune them, or leave them out to resume that run."
+            "output_dir to fine-tune them, or give what it began with to resume it."
         )
 
 

@@ -100,6 +100,14 @@ def test_a_resumed_autoencoder_keeps_its_preprocessing(run, datalist, tmp_path):
     assert AutoencoderKlMaisi.from_pretrained(tmp_path).data == AutoencoderKlMaisi.from_pretrained(run).data
 
 
+def test_a_run_that_encodes_on_the_fly_keeps_its_preprocessing_and_hands_it_on(datalist, tmp_path):
+    fit = partial(train_diffusion, inputs=datalist, weights=WEIGHTS, denoiser=tiny.DENOISER)
+    fit(tmp_path, loop(1), spacing=6, intensity_range=[0, 99], pad_to=8)
+    for folder in (fit(tmp_path, loop(2)), fit(tmp_path / "tuned", loop(1), diffusion_weights=tmp_path)):
+        model = DiffusionModel.from_pretrained(folder)
+        assert (model.data["spacing"], model.intensity_range, model.data["pad_to"]) == ([6, 6, 6], [0, 99], 8)
+
+
 def test_the_records_name_no_scan_and_an_older_release_refuses_them(run):
     for name in ("autoencoder", "diffusion"):
         text = (run / name / "config.json").read_text()

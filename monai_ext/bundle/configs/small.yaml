@@ -5,7 +5,8 @@ _plans_networks: true
 
 max_steps: "$@plan.max_steps"
 learning_rate: "$@plan.learning_rate"
-lr_decay: "$0 if @lr_schedule else @plan.lr_decay"
+lr_schedule: "$@plan.lr_schedule"
+lr_decay: "$None if @lr_schedule else @plan.lr_decay"
 ema_decay: "$@plan.ema_decay"
 warmup_steps: 10
 optimizer:

@@ -13,6 +13,8 @@ from monai_ext.networks.weights.state_dicts import MAISI, autoencoder_digest, di
 
 logger = logging.getLogger(__name__)
 
+#: The folder in which `train all` keeps the autoencoder that it was given.
+GIVEN_AUTOENCODER = "autoencoder_given"
 Role = Literal["autoencoder", "diffusion", "controlnet"]
 _TITLES = {"autoencoder": "autoencoder", "diffusion": "diffusion model", "controlnet": "ControlNet"}
 
@@ -27,6 +29,8 @@ def find_model(weights: Any, role: Role, model_id: str | None = None) -> Any:
     if run is None:
         return weights
     latest = run / role
+    if role == "autoencoder" and not latest.exists() and (run / GIVEN_AUTOENCODER).exists():
+        latest = run / GIVEN_AUTOENCODER
     earlier = find_copy(run, role, model_id) if model_id and saved_id(latest) != model_id else None
     if earlier:
         logger.info("Taking %s, because the latest %s isn't the one that is needed.", earlier, _TITLES[role])

@@ -41,10 +41,10 @@ def check_unknown_keys(config: Mapping[str, Any], flags: Collection[str]) -> Non
         if key in _UNREAD_BLOCKS and "trainer" in config:
             if not _sets_nothing(key, value):
                 raise ValueError(f"This config has no key `{key}`. Put the settings under it at the top level.")
-        elif key in _packaged_keys() and key not in flags:
+        elif key in packaged_keys() and key not in flags:
             continue
-        elif key in _packaged_keys() or _is_plain(value):
-            plain = [name for name in known if _is_plain(config[name]) or isinstance(config[name], str)]
+        elif key in packaged_keys() or is_plain(value):
+            plain = [name for name in known if is_plain(config[name]) or isinstance(config[name], str)]
             close = difflib.get_close_matches(key, plain, n=1)
             hint = f"Did you mean `{close[0]}`?" if close else f"Its keys are: {', '.join(plain)}."
             raise ValueError(f"This config has no key `{key}`. {hint}")
@@ -53,7 +53,8 @@ def check_unknown_keys(config: Mapping[str, Any], flags: Collection[str]) -> Non
 
 
 @cache
-def _packaged_keys() -> set[str]:
+def packaged_keys() -> set[str]:
+    """The keys of all the bundle's configs."""
     return {key for file in CONFIGS.glob("*.yaml") for key in ConfigParser.load_config_file(file)}
 
 
@@ -90,7 +91,7 @@ def check_training_values(config: Mapping[str, Any], training: type[Training]) -
     """Refuse a plain value that its setting can't have. The result of an expression is checked where it is used."""
     for name, setting in training.keys().items():
         value = config.get(name)
-        if value is not None and _is_plain(value) and not re.search("[@%]", str(value)) and not name.endswith("_dir"):
+        if value is not None and is_plain(value) and not re.search("[@%]", str(value)) and not name.endswith("_dir"):
             setting.checked(value)
 
 
@@ -119,7 +120,7 @@ def check_paths(parser: ConfigParser, command_line: Sequence[str]) -> None:
             continue
         if is_top_level and isinstance(value, str):
             value = parser.ref_resolver.get_resolved_content(key)
-        elif not _is_plain(value) or "@" in str(value):
+        elif not is_plain(value) or "@" in str(value):
             continue
         for path in ensure_tuple(value):
             if isinstance(path, str) and "::" in path:
@@ -154,8 +155,8 @@ def _options(command_line: Sequence[str]) -> Iterator[tuple[str, str]]:
             yield key.replace("-", "_").replace("#", "::"), value if equals else following
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     """Whether a value holds no expression and no block."""
     if isinstance(value, list):
-        return all(map(_is_plain, value))
+        return all(map(is_plain, value))
     return not isinstance(value, dict) and not str(value).startswith("$")

@@ -28,7 +28,7 @@ from monai_ext.workflows.batch.report import FailedInputsError
 from monai_ext.workflows.sampling.conditioning import Conditioning
 from monai_ext.workflows.sampling.datalist import read_datalist, update_datalist
 from monai_ext.workflows.sampling.files import SCAN, find_samples, mask_path, prepare_samples, write_sample
-from monai_ext.workflows.sampling.grids import geometry_for
+from monai_ext.workflows.sampling.grids import geometry_for, ras_spacing
 from monai_ext.workflows.sampling.inputs import SampleInputs
 from monai_ext.workflows.sampling.records import file_digests, input_files, without_embeddings
 from monai_ext.workflows.sampling.request import SampleRequest
@@ -152,6 +152,7 @@ def _describe_inputs(sampler: Sampler, request: SampleRequest) -> dict[str, Any]
     return {
         "modality": ", ".join(conditioning.drawn),
         "conditions": without_embeddings(conditioning.values),
+        "requested_size": request.size,
         "requested_spacing": request.spacing,
         "requested_regions": conditioning.regions,
         "file_digests": file_digests(request),
@@ -184,7 +185,9 @@ def _drawn_size(sampler: Sampler, request: SampleRequest, number: int) -> list[i
     with suppress(ScanError):
         header = open_volume(Path(request.mask))
         affine = in_millimetres(header.affine, header.unit)
-        return geometry_for(affine, header.shape, "mm", models.spacing_for(request), models.multiple).padded_size
+        return geometry_for(
+            affine, header.shape, "mm", models.spacing_for(request, ras_spacing(affine)), models.multiple
+        ).padded_size
     return None
 
 

@@ -47,6 +47,11 @@ def geometry_for(
     )
 
 
+def ras_spacing(affine: np.ndarray) -> list[float]:
+    """A grid's voxel size along RAS."""
+    return voxel_sizes(affine)[np.argsort(io_orientation(affine)[:, 0])].tolist()
+
+
 def output_affine(geometry: Geometry) -> np.ndarray:
     """The affine of the grid on which the scan is written, in mm."""
     return in_millimetres(np.array(geometry.original_affine), geometry.unit)

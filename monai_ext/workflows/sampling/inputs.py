@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from monai.data import MetaTensor
 from nibabel.orientations import apply_orientation, io_orientation
 
+from monai_ext.data.errors import ScanError
 from monai_ext.data.io.label_maps import LabelMap, read_label_map, whole_labels
 from monai_ext.data.io.reading import MAX_VOXELS, open_contrasts
 from monai_ext.data.io.volume import is_usable
@@ -26,7 +28,7 @@ from monai_ext.data.transforms.preprocessing import MULTIPLE, Preprocessing
 from monai_ext.diffusion.anatomy import body_regions
 from monai_ext.utils.arguments import per_axis
 from monai_ext.workflows.sampling.conditioning import Conditioning
-from monai_ext.workflows.sampling.grids import geometry_for, output_affine
+from monai_ext.workflows.sampling.grids import geometry_for, output_affine, ras_spacing
 from monai_ext.workflows.sampling.models import Models
 from monai_ext.workflows.sampling.request import REGIONS, SampleRequest, check_voxel_count
 
@@ -151,12 +153,14 @@ def _read_scans(
     """The contrasts of all the scans, and the geometry of the last."""
     # Padded as in training, because the padding changes a latent.
     pad_to = models.multiple if models.diffusion.data else math.lcm(MULTIPLE, models.multiple)
+    own = None
+    with suppress(ScanError):  # Uneven slices have no spacing of their own.
+        own = Preprocessing().grid_of(scans[-1])[1]
+    spacing = models.spacing_for(request, own)
     results = []
     for scan in scans:
         count = len(scan.checked_modalities())
-        preprocessing = Preprocessing(
-            models.spacing_for(request), intensity_range=ranges[:count] or None, pad_to=pad_to
-        )
+        preprocessing = Preprocessing(spacing, intensity_range=ranges[:count] or None, pad_to=pad_to)
         check_voxel_count(preprocessing.padded_size(scan), f"{scan.path} would be drawn with")
         results.append(preprocessing(scan))
         ranges = ranges[count:]
@@ -248,7 +252,13 @@ def _new_geometry(
     """The geometry of the mask, or else of the size and the spacing that were asked for."""
     size = request.size
     if mask:
-        geometry = geometry_for(mask.affine, mask.labels.shape, mask.unit, models.spacing_for(request), models.multiple)
+        geometry = geometry_for(
+            mask.affine,
+            mask.labels.shape,
+            mask.unit,
+            models.spacing_for(request, ras_spacing(mask.affine)),
+            models.multiple,
+        )
         if size not in (None, geometry.extent, geometry.padded_size):
             raise ValueError(f"size is {size}, but the scan gets the grid of its mask. Leave the size unset.")
         check_voxel_count(geometry.extent, f"{mask.source} would be drawn with")

@@ -5,10 +5,14 @@ from __future__ import annotations
 import logging
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from monai_ext.data.record import SAME_SPACING
 from monai_ext.diffusion.controlnet import ControlNetModel
 from monai_ext.diffusion.model import DiffusionModel
 from monai_ext.networks.weights.folder import read_config
@@ -67,10 +71,12 @@ class Models:
             self.vae.downsampling, self.diffusion.data.get("pad_to", self.vae.downsampling * self.diffusion.multiple)
         )
 
-    def spacing_for(self, request: SampleRequest) -> list[float] | None:
-        """The spacing at which to draw a scan that gets an input's grid. None stands for the input's own."""
+    def spacing_for(self, request: SampleRequest, own: Sequence[float] | None) -> list[float] | None:
+        """The spacing at which to draw a scan that gets an input's grid. None stands for its `own`."""
         steering = self.controlnet.data if self.controlnet else {}
-        return request.spacing or steering.get("spacing") or self.diffusion.data.get("spacing")
+        recorded = steering.get("spacing") or self.diffusion.data.get("spacing")
+        is_own = recorded and own and np.allclose(own, recorded, rtol=SAME_SPACING)
+        return request.spacing or (None if is_own else recorded)
 
     @property
     def takes_conditions(self) -> bool:

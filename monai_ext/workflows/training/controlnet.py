@@ -50,6 +50,6 @@ def build_controlnet(
     controlnet.start = digest(controlnet.network.state_dict()) if controlnet_weights else SCRATCH  # type: ignore[assignment]
     resumed = (latents.checkpoint("controlnet").get("model") or {}).get(DATA_KEY, {})
     if fill_body is None:
-        fill_body = resumed.get("fill_body", False)
+        fill_body = (resumed or controlnet.data).get("fill_body", False)
     controlnet.data = {**controlnet.data, "spacing": grids_record(latents.grids)["spacing"], "fill_body": fill_body}
     return controlnet

@@ -41,7 +41,7 @@ def learn_conditions(
             f"conditions names {reserved[0]!r}, which every latent has of its own. If you mean a field of the "
             f"datalist, declare it as datalist_{reserved[0]}."
         )
-    items = [_fields_of(scan) for scan in latents.scans if "training" in scan.sections]
+    items = [fields_of(scan) for scan in latents.scans if "training" in scan.sections]
     conditions = fit_conditions(kinds, items, known)
     if not saved:
         return conditions
@@ -93,8 +93,9 @@ def check_fields(latents: TrainingLatents, model: DiffusionModel) -> None:
         if dataset:
             dataset.require(*model.vectors)
     for scan in latents.scans:
-        model.conditions([{**_fields_of(scan), "spacing": [1, 1, 1], "modality": scan.checked_modality()}])
+        model.conditions([{**fields_of(scan), "spacing": [1, 1, 1], "modality": scan.checked_modality()}])
 
 
-def _fields_of(scan: Scan) -> dict[str, Any]:
+def fields_of(scan: Scan) -> dict[str, Any]:
+    """Return what a model's conditions read of a scan."""
     return {**datalist_fields(scan), "source": scan.path, "dataset_dir": scan.dataset_dir}

@@ -54,7 +54,7 @@ def run_training(training: type[Training], given: Mapping[str, Any]) -> Path:
     """Run a training's config, with `small.yaml`, the overlays and the `given` settings, each over those before it."""
     keys = training.checked_keys(given)
     small = [CONFIGS / "small.yaml"] if keys.pop("small", False) else []
-    overlays = [Path(overlay).expanduser() for overlay in ensure_tuple(keys.pop("overlays", ()))]
+    overlays = ensure_tuple(keys.pop("overlays", ()))
     parser = read_config([CONFIGS / training.config, *small], overlays)
     parser.globals[GIVEN] = {}
     for name, value in keys.items():

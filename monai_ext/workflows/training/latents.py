@@ -15,7 +15,7 @@ from monai.transforms import Compose
 
 from monai_ext.data import LatentCache, LatentDataset, LoadAlignedLabeld, OnTheFlyDataset, Preprocessing
 from monai_ext.data.io.discovery import Inputs
-from monai_ext.data.record import preprocessing_record
+from monai_ext.data.record import as_for_denoiser, preprocessing_record
 from monai_ext.networks.weights.folder import read_config
 from monai_ext.networks.weights.runs import find_copy, find_model, run_folder
 from monai_ext.networks.weights.state_dicts import weights_id
@@ -90,6 +90,8 @@ class TrainingLatents:
                 self.runtime = self.runtime.continuing(saved["settings"]["precision"])
             scans = list_scans(inputs, modality, dataset_dir)
             vae = load_autoencoder(self.runtime, weights)
+            tuned = read_config(find_model(diffusion_weights, "diffusion")) if diffusion_weights else {}
+            preprocessing = as_for_denoiser(preprocessing or Preprocessing(), saved.get("model") or tuned)
             preprocessing = preprocessing_for(vae, preprocessing, scans)
             self._open = partial(
                 OnTheFlyDataset,
@@ -114,7 +116,7 @@ class TrainingLatents:
         self._datasets = {"training": self._open(section="training", scale=False)}
         self.record = preprocessing_record(described, self.scans)
         self.grids = [
-            {"modality": scan.checked_modality(), "size": list(size), "spacing": [round(step, 4) for step in spacing]}
+            {"modality": scan.checked_modality(), "size": list(size), "spacing": [round(step, 6) for step in spacing]}
             for scan, size, spacing in grids
             if "training" in scan.sections
         ]

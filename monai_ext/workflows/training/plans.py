@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_ext.data.record import as_recorded, preprocessing_record
+from monai_ext.data.record import SAME_SPACING, as_recorded, preprocessing_record
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.networks.weights.folder import DATA_KEY, read_config
@@ -37,37 +37,57 @@ _LEAST_BATCHES = 8  # in an epoch
 _ATTENDING_VOXELS = 500  # A level is added until the deepest has no more than these.
 
 
+# For a small training that isn't planned, each model's learning rate, and its factor at each step.
+_FIXED_RATES = {
+    "diffusion": (2e-3, lambda step: max(0.05, min(1, 1.5 - step / 270))),
+    "controlnet": (1e-3, lambda step: max(0.05, 0.5 ** (step / 80))),
+}
+
+
 @dataclass(frozen=True)
 class Plan:
     """
     What a config takes for the keys that the user leaves to it. All but the batch are for the overlay `small`.
 
-    Its defaults are the recipe for what isn't planned: weights to fine-tune, a ControlNet, and a run without a plan.
+    Its defaults are the fixed recipe for what isn't planned: other weights to fine-tune, and a run without a plan.
+
+    Attributes:
+        model: the model that is trained.
+        is_laptop: whether the denoiser is one of the presets `laptop`, which have a recipe of their own.
+        data: the record that `preprocess` follows.
     """
 
+    model: str
+    is_small: bool
+    is_laptop: bool = False
     batch_size: int = 2
     max_steps: int = 400
-    learning_rate: float = 1e-3
+    lr_decay: float | None = None
     ema_decay: float | None = None
     patch_size: Any = 32
     autoencoder: str = "small_autoencoder"
     denoiser: str = "small_denoiser"
-    scheduler: str = "rflow_small"
-    is_small: bool = True
-    #: The record that `preprocess` follows.
     data: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def optimizer(self) -> type[torch.optim.Optimizer]:
-        return Muon if self.denoiser.startswith("laptop") else torch.optim.Adam
+    def learning_rate(self) -> float:
+        return 5e-3 if self.is_laptop else _FIXED_RATES.get(self.model, (1e-3, None))[0]
 
     @property
-    def lr_decay(self) -> float:
-        return 0.5 if self.denoiser.startswith("laptop") else 1.0
+    def lr_schedule(self) -> Any:
+        return None if self.is_laptop else _FIXED_RATES.get(self.model, (1e-3, None))[1]
+
+    @property
+    def optimizer(self) -> type[torch.optim.Optimizer]:
+        return Muon if self.is_laptop else torch.optim.AdamW if self.model == "controlnet" else torch.optim.Adam
 
     @property
     def loss(self) -> type[torch.nn.Module]:
-        return torch.nn.MSELoss if self.denoiser.startswith("laptop") else torch.nn.L1Loss
+        return torch.nn.MSELoss if self.is_laptop else torch.nn.L1Loss
+
+    @property
+    def scheduler(self) -> str:
+        return "rflow_laptop" if self.is_laptop else "rflow_small"
 
     def preprocess(self, preprocessing: Preprocessing, scans: Sequence[Scan]) -> Preprocessing:
         """The preprocessing with the planned value for each option that wasn't given."""
@@ -84,8 +104,8 @@ def plan_autoencoder(
 ) -> Plan:
     """Plan the autoencoder's training, with the spacing and the padding that a diffusion model will need."""
     training = [scan for scan in scans if "training" in scan.sections]
-    unplanned = Plan(max_steps=1200, is_small=small)
-    plan = _resumed(output_dir, "autoencoder", unplanned)
+    unplanned = Plan("autoencoder", small, max_steps=1200, lr_decay=1.0)
+    plan = _resumed(output_dir, unplanned)
     if plan is None:
         record = read_config(find_model(weights, "autoencoder")).get(DATA_KEY, {}) if weights else {}
         plan = replace(unplanned, data=record)
@@ -115,21 +135,32 @@ def plan_diffusion(
     """Plan the training of a denoiser, or with the `name` of a ControlNet, on latents of these spatial shapes."""
     if levels and (diffusion_weights or not small):
         raise ValueError(f"levels is {levels}, but only a new denoiser of --small has planned levels. Leave it unset.")
-    plan = _resumed(output_dir, name, Plan(is_small=small))
-    if plan is None:
-        voxels = np.median(np.prod(shapes, axis=1))
-        if not small:
-            largest = int(np.prod(shapes, axis=1).max())
-            return Plan(batch_size=_batch_for_nvidias("diffusion", largest, len(shapes), runtime), is_small=False)
-        if diffusion_weights:
-            return Plan()
-        batch = _clamped(_BATCH_VOXELS * _factor(runtime) / voxels, min(_LARGEST_BATCH * _factor(runtime), len(shapes)))
-        # A few scans are learnt by heart long before the time is up.
-        steps = min(round(_TRAINING_VOXELS * _factor(runtime) ** 2 / (batch * voxels), -2), 600 + 15 * len(shapes))
-        halvings = min(int(length & -length).bit_length() for shape in shapes for length in shape)
-        levels = levels or min(_levels(voxels), halvings)
-        plan = Plan(batch, max(int(steps), 400), 5e-3, 0.99, scheduler="rflow_laptop")
-    return replace(plan, denoiser=f"laptop_denoiser_{levels}") if levels else plan
+    unplanned = Plan(name, small)
+    resumed = _resumed(output_dir, unplanned)
+    if resumed and levels and resumed.denoiser != f"laptop_denoiser_{levels}":
+        raise ValueError(f"levels is {levels}, but the run that is resumed has a {resumed.denoiser}. Leave it unset.")
+    if resumed:
+        return resumed
+    voxels = np.prod(shapes, axis=1)
+    if not small:
+        return replace(unplanned, batch_size=_batch_for_nvidias("diffusion", voxels.max(), len(shapes), runtime))
+    if diffusion_weights and not read_config(find_model(diffusion_weights, "diffusion")).get("prior"):
+        return unplanned
+
+    usual = np.median(voxels)
+    factor = _factor(runtime)
+    batch = _clamped(_BATCH_VOXELS * factor / usual, min(_LARGEST_BATCH * factor, len(shapes)))
+    # A few scans are learnt by heart long before the time is up.
+    steps = min(round(_TRAINING_VOXELS * factor**2 / (batch * usual), -2), 600 + 15 * len(shapes))
+    return replace(
+        unplanned,
+        is_laptop=True,
+        batch_size=batch,
+        max_steps=unplanned.max_steps if diffusion_weights else max(int(steps), unplanned.max_steps),
+        lr_decay=0.5,
+        ema_decay=0.99,
+        denoiser=f"laptop_denoiser_{levels or _levels(usual)}",
+    )
 
 
 def _plan_small_autoencoder(scans: Sequence[Scan], preprocessing: Preprocessing, runtime: Runtime) -> Plan:
@@ -140,12 +171,12 @@ def _plan_small_autoencoder(scans: Sequence[Scan], preprocessing: Preprocessing,
     else:
         while _usual_voxels(sizes := extents * spacings / spacing) > _SCAN_VOXELS * _factor(runtime):
             spacing = np.maximum(spacing, 1.02 * spacing.min())  # The finest axes give way first.
-    is_kept = np.allclose(spacings, spacing, rtol=0.01)
+    is_kept = np.allclose(spacings, spacing, rtol=SAME_SPACING)
     pad_to = DOWNSAMPLING[True] * 2 ** (_levels(np.median(sizes.prod(axis=1)) / DOWNSAMPLING[True] ** 3) - 1)
     patch = np.minimum(np.ceil(np.median(sizes, axis=0) / pad_to) * pad_to, 32).astype(int).tolist()
     data = {"spacing": None if is_kept else spacing.round(2).tolist(), "pad_to": pad_to, "intensity_ranges": {}}
-    batch = 2 * _factor(runtime)
-    return Plan(batch, 200, 1e-3, patch_size=patch, autoencoder="laptop_autoencoder", data=data)
+    plan = Plan("autoencoder", is_small=True, batch_size=2 * _factor(runtime), max_steps=200, lr_decay=1.0)
+    return replace(plan, patch_size=patch, autoencoder="laptop_autoencoder", data=data)
 
 
 def _usual_voxels(sizes: np.ndarray) -> float:
@@ -174,10 +205,13 @@ def _factor(runtime: Runtime) -> int:
     return _GPU_FACTOR if runtime.device.type == "cuda" else 1
 
 
-def _resumed(output_dir: Location | None, name: str, unplanned: Plan) -> Plan | None:
-    saved = read_checkpoint(checkpoint_path(output_dir, name)) if output_dir else None
+def _resumed(output_dir: Location | None, unplanned: Plan) -> Plan | None:
+    """The plan of the run that is resumed, if any. It leaves the decays to the checkpoint."""
+    saved = read_checkpoint(checkpoint_path(output_dir, unplanned.model)) if output_dir else None
     if saved is None:
         return None
     if saved["plan"] and saved["plan"]["is_small"] == unplanned.is_small:
-        return Plan(**saved["plan"])
-    return unplanned if unplanned.is_small else replace(unplanned, batch_size=1)
+        return replace(Plan(**saved["plan"]), lr_decay=None, ema_decay=None)
+    if saved["plan"] and (saved["plan"]["is_laptop"] or saved["plan"]["autoencoder"].startswith("laptop")):
+        raise ValueError(f"The run in {output_dir} began with --small. Give that again, or choose another output_dir.")
+    return replace(unplanned, lr_decay=None, batch_size=unplanned.batch_size if unplanned.is_small else 1)

@@ -20,12 +20,13 @@ def remember_scans(model: DiffusionModel, latents: TrainingLatents) -> None:
     is_padded = any(length % latents.record["pad_to"] for grid in latents.grids for length in grid["size"])
     model.data = {
         **grids_record(latents.grids),
+        "grid": latents.record["grid"],
         "pad_to": latents.record["pad_to"],
         "downsampling": latents.downsampling,
         # The latent of padding, if the scans have any.
         "padding": padding.mean(dim=1).nan_to_num().tolist() if is_padded else None,
     }
-    usual = usual_grid(model.data["grids"])
+    usual = usual_grid(model.data["grids"], usual_grid(latents.grids)["modality"])
     training = [scan for scan in latents.scans if "training" in scan.sections]
     fields = [datalist_fields(scan) for scan in training if scan.checked_modality() == usual["modality"]]
     regions = {name: [each[name] for each in fields] for name in model.vectors if name != "spacing"}

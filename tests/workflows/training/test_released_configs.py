@@ -102,7 +102,9 @@ def test_every_released_config_runs_and_the_packaged_ones_resume_its_small_runs(
     def train(config, name, **keys):
         for steps, names in enumerate([f"0.3/{config}+0.3/small", f"{config}+0.3/small", f"{config}+small"], start=1):
             run_here(names, output_dir=tmp_path, max_steps=steps, **keys)
-        assert len(tiny.curve(tmp_path, name, "loss")) == 3
+        run_here(f"0.3/{config}+0.3/small", output_dir=tmp_path / "alone", max_steps=3, **keys)
+        resumed, alone = (tiny.curve(folder, name, "learning_rate") for folder in (tmp_path, tmp_path / "alone"))
+        assert (len(resumed), resumed[-1]) == (3, alone[-1])
 
     train("train", "autoencoder", **scans, patch_size=16, validation_size=8)
     assert len(run_here("0.3/evaluate", **scans, **weights, output_dir=tmp_path)) == 1

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from monai_ext.cli import main
-from monai_ext.data import Preprocessing
+from monai_ext.data import LatentCache, Preprocessing
 from monai_ext.diffusion import DiffusionModel
-from monai_ext.workflows import Runtime, generate, list_training_scans, sample, train_all
+from monai_ext.workflows import Runtime, generate, list_training_scans, sample, train_all, train_diffusion
 from monai_ext.workflows.training.plans import plan_autoencoder, plan_diffusion
 from tests.scans import write_json, write_scan
 from tests.workflows import tiny
@@ -52,6 +52,8 @@ def test_new_pairs_have_real_extents_and_no_patients_names(run, tmp_path):
     paths = sample(None, run, tmp_path, count=5)
     listed = json.loads((tmp_path / "datalist.json").read_text())["training"]
     assert [entry["image"] for entry in listed] == [f"mri_t1_seed0_00{number}.nii.gz" for number in range(5)]
+    with pytest.raises(ValueError, match="requested_size"):
+        sample(None, run, tmp_path, size=9)
     scans = generate(None, run, count=5)
     assert {scan.shape[1:] for scan in scans} == set(SHAPES)
     for path, entry, scan in zip(paths, listed, scans, strict=True):
@@ -115,6 +117,45 @@ def test_scans_of_which_only_some_have_labels_are_refused_before_any_work(study,
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"conditions": {"agee": "number"}}, "agee"),
+        ({"flips": ["q"]}, "'q'"),
+        ({"scheduler": "rlfow"}, "rlfow"),
+        ({"given_contrasts": 1}, "none to learn"),
+        ({"diffusion_weights": FIXTURES / "diffusion_v1"}, "Give that as --weights"),
+    ],
+)
+def test_what_the_denoisers_training_would_refuse_is_refused_before_the_autoencoders(
+    settings, message, study, tmp_path
+):
+    with pytest.raises(ValueError, match=message):
+        train_all(study, tmp_path / "run", **SHORT, **settings)
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_overlay_holds_for_the_encoding_too_and_a_rerun_needs_no_weights(study, tmp_path):
+    keys = {"with_labels": False, "spacing": 2, "flips": ["x"], "modality": "mr", "denoiser::num_res_blocks": 1}
+    overlays = [TINY, write_json(tmp_path / "mine.json", keys)]
+    train_all(study, tmp_path, weights=FIXTURES / "autoencoder_v1", overlays=overlays, max_steps=1)
+    train_all(study, tmp_path, overlays=overlays, max_steps=2)
+    model = DiffusionModel.from_pretrained(tmp_path)
+    assert (model.label_codes, model.data["spacing"], len(LatentCache(tmp_path / "cache"))) == (None, [2, 2, 2], 8)
+    assert not (tmp_path / "autoencoder").exists()
+
+
+def test_a_resumed_small_run_keeps_its_decays_and_its_levels(run, tmp_path):
+    fit = partial(train_diffusion, tmp_path, cache_dir=run / "cache", small=True)
+    fit(max_steps=1, ema_decay=0.5, lr_decay=0, levels=1)
+    fit(max_steps=2)
+    assert {"ema_decay": 0.5, "lr_decay": 0}.items() <= torch.load(tmp_path / "checkpoints/diffusion.pt")[
+        "settings"
+    ].items()
+    with pytest.raises(ValueError, match="levels is 2"):
+        fit(max_steps=3, levels=2)
+
+
 def test_only_a_flow_from_scratch_gets_the_sampler_multistep(run, study, tmp_path):
     assert DiffusionModel.from_pretrained(run).sampler == "multistep"
     earlier = {"weights": FIXTURES / "autoencoder_v1", "diffusion_weights": FIXTURES / "diffusion_v1"}
@@ -138,7 +179,7 @@ def test_the_spacing_and_the_padding_follow_from_the_sizes(shape, spacing, plann
     [
         ((10, 14, 10), True, (8, 2)),
         ((20, 28, 20), True, (4, 3)),
-        ((20, 28, 18), True, (4, 2)),
+        ((20, 28, 19), True, (4, 3)),
         ((64, 64, 32), False, (1,)),
     ],
 )
@@ -154,7 +195,7 @@ def test_samples_fit_given_and_new_label_maps(tmp_path):
     run = train_all(write_study(tmp_path / "study", 48), tmp_path / "run", modality="mri_t1", small=True, max_steps=200)
 
     def dice(scan, labels):
-        is_bright = scan[0].numpy() > 0.5 * scan.max().item()
+        is_bright = scan[0].numpy() > 500  # The background is near 0, and the ball near 1000.
         return 2 * np.sum(is_bright & (labels > 0)) / (is_bright.sum() + np.sum(labels > 0))
 
     unseen = pair(1000, SHAPES[0])[1]

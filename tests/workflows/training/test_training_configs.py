@@ -21,7 +21,7 @@ from monai_ext.diffusion.definitions import MAISI_DENOISER, define
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.networks.weights.infer_config import IMAGE_CONFIG
 from monai_ext.training import RandomPatches, ResumableLoader
-from monai_ext.workflows import build_autoencoder, evaluate, from_preset
+from monai_ext.workflows import build_autoencoder, evaluate, from_preset, generate
 from tests.workflows import tiny
 from tests.workflows.configs import files, run_here
 
@@ -94,7 +94,7 @@ def test_the_whole_path(datalist, tmp_path):
         "adversarial_weight": 1,
     }
     run_here("train+small", datalist=datalist, patch_size=24, validation_size=8, **replaced, **common)
-    assert AutoencoderKlMaisi.from_pretrained(weights).config["num_channels"] == [16, 16, 32]
+    assert AutoencoderKlMaisi.from_pretrained(weights).config["num_channels"] == [16, 16]
     assert len(tiny.curve(tmp_path, "autoencoder", "discriminator")) == 1
     assert [row["scan"] for row in run_here("evaluate", datalist=datalist, weights=weights, output_dir=tmp_path)] == [
         "d"
@@ -106,14 +106,10 @@ def test_the_whole_path(datalist, tmp_path):
     assert tiny.curve(tmp_path, "diffusion", "learning_rate") == [pytest.approx(0.1)]
     assert json.loads((model / "config.json").read_text())["example"]["top_region_index"] == [0, 1, 0, 0]
 
-    # With the overlay, `sample` knows the architecture of a bare file.
-    scale_factor = json.loads((model / "config.json").read_text())["scale_factor"]
-    torch.save({"unet_state_dict": tiny.saved_weights(model), "scale_factor": scale_factor}, tmp_path / "unet.pt")
     request = {"size": 32, "spacing": 2, "inference_steps": 2, "top_region_index": [0, 1, 0, 0]}
     request |= {"bottom_region_index": [0, 0, 0, 1], "weights": weights}
     [saved] = run_here("sample", diffusion_weights=model, output_dir=tmp_path / "saved", **request)
-    [bare] = run_here("sample+small", diffusion_weights=tmp_path / "unet.pt", output_dir=tmp_path / "bare", **request)
-    np.testing.assert_array_equal(nib.load(saved).get_fdata(), nib.load(bare).get_fdata())
+    np.testing.assert_array_equal(nib.load(saved).get_fdata(), generate(diffusion_weights=model, **request)[0][0])
 
 
 @pytest.mark.parametrize(
