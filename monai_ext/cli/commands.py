@@ -56,7 +56,9 @@ COMMANDS = {
     ),
     "sample": Command("draw new scans from a diffusion model", SampleSettings, "workflows:sample"),
     "score": Command(
-        "tell whether samples look real, copy a patient, and follow their masks", ScoreSettings, "workflows:score"
+        "tell whether samples look real, copy a patient, follow their masks, and are of use",
+        ScoreSettings,
+        "workflows:score",
     ),
     "export": Command(
         "write a model in the layout that NVIDIA's scripts load", tools.ModelExportSettings, "workflows:export_model"

@@ -163,6 +163,13 @@ def test_a_folder_of_samples_is_read_by_its_datalist(tmp_path):
     assert [each.name for each in find_label_maps(tmp_path / "drawn")] == ["a_000_mask"]
 
 
+def test_a_run_among_its_scans_never_reads_its_own_samples(tmp_path):
+    touch(tmp_path, "a.nii", "run/checkpoints/diffusion.pt", "run/samples/b.nii", "run/scans/c.nii")
+    write_json(tmp_path / "run/samples/datalist.json", {"monai_ext": "1", "training": [{"image": "b.nii"}]})
+    for folder, expected in ((".", ["a", "c"]), ("run", ["c"]), ("run/samples", ["b"])):
+        assert [scan.path.stem for scan in find_scans(tmp_path / folder)] == expected
+
+
 def test_a_patient_on_both_sides_is_refused(tmp_path):
     rows = (
         "image,split,Patient\na.nii,train,P1\nb.nii,train,p1\nc.nii,val,P2\nd.nii,test,P2\ne.nii,train,\nf.nii,val,\n"

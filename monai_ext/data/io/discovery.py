@@ -90,14 +90,18 @@ def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """
     Yield the image files and the folders of DICOM series below a folder, which lies in the folders `above`.
 
-    For a folder that `sample` wrote, its datalist is yielded instead.
+    For a folder that `sample` wrote, its datalist is yielded instead. Inside a training's folder it is left out,
+    or a run that lies among its scans would learn from its own samples, and be scored against them.
     """
     real = folder.resolve()
     if real in above:  # A link that leads back up.
         return
     datalist = datalist_of_samples(folder)
-    if datalist:
+    if datalist and any((parent / "checkpoints" / "diffusion.pt").is_file() for parent in above):
+        logger.info("Leaving out %s, the samples of a training. Name that folder itself to use them.", folder)
+    elif datalist:
         yield datalist
+    if datalist:
         return
     is_series = False
     for path in sorted(folder.iterdir()):

@@ -24,6 +24,8 @@ class JoinedTime:
         self._results: dict[nn.Module | None, Tensor] = {}
 
     def result_of(self, layer: nn.Module, embedding: Tensor) -> Tensor | None:
+        if embedding.is_cpu and embedding.requires_grad and not torch.is_autocast_enabled("cpu"):
+            return None  # A CPU gains nothing, and gradients keep the same bits with and without checkpointing.
         if self._embedding is None and layer in self._layers:
             weights, biases = zip(*map(weight_and_bias, self._layers), strict=True)
             joined = F.linear(F.silu(embedding), torch.cat(weights), torch.cat(biases)).to(biases[0].dtype)

@@ -58,7 +58,7 @@ def measure_use(samples: Sequence[Summary], real: Sequence[Summary], steps: int,
     samples = [summary for summary in samples if summary.medians]
     real = [summary for summary in real if summary.medians]
     if not samples or not real:
-        return "both sets need label maps"
+        return "both sets need label maps that aren't empty"
     training, test, held_out = split_real(real, _HELD_OUT_EVERY)
     if not test:
         return "it takes the label maps of two real patients"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from monai_ext.data.record import as_for_denoiser
 import logging
 import shlex
 from collections.abc import Mapping, Sequence
@@ -17,6 +16,7 @@ from monai.utils import ensure_tuple
 from monai_ext.data.cache.store import stored_settings
 from monai_ext.data.io.datalist import label_map_path
 from monai_ext.data.io.label_maps import read_label_map
+from monai_ext.data.record import as_for_denoiser
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.preprocessing import Preprocessing, parse_flips
 from monai_ext.diffusion.conditions import fit_conditions

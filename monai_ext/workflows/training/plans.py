@@ -174,7 +174,8 @@ def _plan_small_autoencoder(scans: Sequence[Scan], preprocessing: Preprocessing,
     is_kept = np.allclose(spacings, spacing, rtol=SAME_SPACING)
     pad_to = DOWNSAMPLING[True] * 2 ** (_levels(np.median(sizes.prod(axis=1)) / DOWNSAMPLING[True] ** 3) - 1)
     patch = np.minimum(np.ceil(np.median(sizes, axis=0) / pad_to) * pad_to, 32).astype(int).tolist()
-    data = {"spacing": None if is_kept else spacing.round(2).tolist(), "pad_to": pad_to, "intensity_ranges": {}}
+    rounded = [float(f"{step:.3g}") for step in spacing]
+    data = {"spacing": None if is_kept else rounded, "pad_to": pad_to, "intensity_ranges": {}}
     plan = Plan("autoencoder", is_small=True, batch_size=2 * _factor(runtime), max_steps=200, lr_decay=1.0)
     return replace(plan, patch_size=patch, autoencoder="laptop_autoencoder", data=data)
 
