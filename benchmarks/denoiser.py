@@ -75,9 +75,9 @@ CPU_CASES = [
     Case("small", (20, 20, 20), 2.7, None, batch=8),
 ]
 GPU_CASES = [
-    Case("forward", (128, 128, 32), 2.2, 0.8),
-    Case("forward", (128, 128, 32), 1.7, 1, triton=False),
-    Case("train", (128, 128, 32), 1.6, 0.45),
+    Case("forward", (128, 128, 32), 2.8, 0.8),
+    Case("forward", (128, 128, 32), 2, 1, triton=False),
+    Case("train", (128, 128, 32), 1.9, 0.45),
     Case("control", (128, 128, 128), 1.5, 0.5),
 ]
 # At these sizes a GPU waits for its host.

@@ -34,10 +34,10 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("encode", LARGE, 1.9, 1.0),
-    Case("decode", LARGE, 1.7, 0.65),
-    Case("encode", LARGE, 1.6, 0.5, num_splits=4),
-    Case("decode", LARGE, 1.6, 0.5, num_splits=4),
+    Case("encode", LARGE, 2.2, 1.0),
+    Case("decode", LARGE, 2.0, 0.65),
+    Case("encode", LARGE, 1.7, 0.5, num_splits=4),
+    Case("decode", LARGE, 1.7, 0.5, num_splits=4),
     Case("encode", LARGE, 1.7, 1.0, triton=False),
     Case("decode", LARGE, 1.3, 0.65, triton=False),
     Case("train", CUBE, 3.0, 0.35),

@@ -13,12 +13,18 @@ from tests.networks.diffusion_reference import CLASSES, arguments_for
 
 pytestmark = pytest.mark.stand_ins
 OTHER_SIZES = [
-    Case("encode", (384, 320, 224), 1.9, 1.0),
-    Case("decode", (384, 320, 224), 1.7, 0.65),
-    Case("encode", (156, 212, 100), 1.9, 1.0),
-    Case("decode", (156, 212, 100), 1.7, 0.65),
-    Case("decode", (128, 128, 128), 1.7, 0.65),
+    Case("encode", (384, 320, 224), 2.2, 1.0),
+    Case("decode", (384, 320, 224), 2.0, 0.65),
+    Case("encode", (156, 212, 100), 2.2, 1.0),
+    Case("decode", (156, 212, 100), 2.0, 0.65),
+    Case("decode", (128, 128, 128), 2.0, 0.65),
 ]
+
+
+@pytest.fixture(autouse=True)
+def fast_convolutions(monkeypatch):
+    """The targets at large sizes were set for 600 TFLOP/s. The printed model assumes half of that."""
+    monkeypatch.setattr("tests.cuda.model.FLOP_PER_S", 600e12)
 
 
 @pytest.fixture
@@ -74,7 +80,7 @@ def test_the_largest_ct_in_16_gb(step, model):
     """Without Triton the count takes minutes: `MONAI_EXT_KERNELS=0 python -m tests.cuda.model budgets` prints it."""
     counted = model(step, (512, 512, 768), max_memory="16GB")
     expected = estimate(step, (512, 512, 768), max_memory="16GB")
-    assert counted.seconds <= 12 and counted.link == expected.scratch == 0
+    assert counted.seconds <= 9 and counted.link == expected.scratch == 0
     assert counted.peak < expected.peak <= min(16e9, 1.15 * counted.peak)
 
 
@@ -91,7 +97,7 @@ def test_the_plain_autoencoder_beside_monai(step):
     ours, theirs = (
         model.count(who["network"], step, plain.GPU_SIZES[step], plain.BRATS) for who in (plain.OURS, plain.PEER)
     )
-    assert theirs.seconds / ours.seconds >= 1.7 and ours.peak / theirs.peak <= 0.55
+    assert theirs.seconds / ours.seconds >= 2 and ours.peak / theirs.peak <= 0.55
     assert not ours.contiguous_convolutions
 
 
