@@ -96,8 +96,8 @@ def read_inputs(request: SampleRequest, models: Models, seed: int = 0) -> Sample
         unknown = sorted(set(mask.present()) - set(codes.labels))
         if unknown:
             raise ValueError(f"{mask.source} has the labels {unknown}, but the model knows only {codes.labels}.")
-    elif mask and (request.fill_body or _needs_body(mask, models, conditioning)):
-        mask, steering = _with_body(mask, request, scans, is_needed=_needs_body(mask, models, conditioning))
+    elif mask and (request.fill_body or _needs_body(mask, request, models, conditioning)):
+        mask, steering = _with_body(mask, request, scans, is_needed=_needs_body(mask, request, models, conditioning))
     if mask and request.inpaint is None and not np.any(steering) and erases(request, models):
         raise ValueError(f"{mask.source} is 0 everywhere, so there is nothing to draw. Give the body a label.")
 
@@ -216,10 +216,13 @@ def erases(request: SampleRequest, models: Models) -> bool:
     return is_air and not request.keep_background
 
 
-def _needs_body(mask: LabelMap, models: Models, conditioning: Conditioning) -> bool:
-    """Whether the ControlNet has seen such scans only with their bodies filled, and the mask's isn't."""
-    was_filled = models.controlnet is not None and models.controlnet.data.get("fill_body", False)
-    return was_filled and any(map(is_ct, conditioning.drawn)) and BODY_LABEL not in mask.present()
+def _needs_body(mask: LabelMap, request: SampleRequest, models: Models, conditioning: Conditioning) -> bool:
+    """Whether the mask's body isn't filled, though the ControlNet has seen only filled ones, or it would be erased."""
+    controlnet = models.controlnet
+    if controlnet is None or BODY_LABEL in mask.present() or not any(map(is_ct, conditioning.drawn)):
+        return False
+    is_erased = BODY_LABEL in controlnet.labels and erases(request, models) and request.inpaint is None
+    return is_erased or controlnet.data.get("fill_body", False)
 
 
 def _with_body(
@@ -238,7 +241,7 @@ def _with_body(
         return mask, apply_orientation(filled, io_orientation(np.linalg.solve(mask.affine, affine)))
     if is_needed:
         raise ValueError(
-            f"The ControlNet was trained with fill_body, but {mask.source} has neither the label {BODY_LABEL} "
+            f"The ControlNet needs the rest of the body labelled, but {mask.source} has neither the label {BODY_LABEL} "
             "nor a CT to find it in. Give --masks a datalist whose entries have a CT as `image` beside their `label`."
         )
     if request.mask_name is None:

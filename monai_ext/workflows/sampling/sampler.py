@@ -157,6 +157,8 @@ class Sampler:
                     )
                 latent, labels = self._ready.pop(seed)
                 if labels is not None:
+                    if not labels.any():
+                        self._warn_once("Some drawn label maps are empty. If none of yours is, train the model longer.")
                     on_grid = from_drawing_grid(labels, inputs.geometry)
                     inputs = replace(
                         inputs, mask=LabelMap("The drawn label map", on_grid, output_affine(inputs.geometry), "mm")

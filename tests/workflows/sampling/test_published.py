@@ -113,7 +113,10 @@ def test_a_name_brings_its_controlnet(publish, hub, caplog):
     (denoiser, vae), controlnet = publish("rflow-ct"), randomised(ControlNetMaisi(**LEVELS, **EMBEDDING))
     hub("NV-Generate-CT", "controlnet_3d_rflow-ct.pt", {"controlnet_state_dict": controlnet.state_dict()})
     mask, noise = torch.randint(132, 134, (1, 1, 8, 8, 8)), torch.randn(1, 4, 2, 2, 2)
-    [scan] = generate(None, "rflow-ct", denoiser=DENOISER, mask=MetaTensor(mask[0]), noise=noise, inference_steps=2)
+    draw = partial(generate, None, "rflow-ct", denoiser=DENOISER, mask=MetaTensor(mask[0]), inference_steps=2)
+    with pytest.raises(ValueError, match="neither the label 200 nor a CT"):
+        draw()
+    [scan] = draw(noise=noise, keep_background=True)
     expected = monai_scan(vae, monai_latent(denoiser, noise, 2, 1, [1, 1, 1], 0, controlnet, mask) / 0.8)
     torch.testing.assert_close(scan.as_tensor(), expected, atol=0.2, rtol=0)
     assert "never seen the labels [133]" in caplog.text
@@ -128,7 +131,9 @@ def test_ddpm_ct_reads_the_body_regions_that_arent_given_from_the_mask(publish, 
 
     def regions(labels, **options):
         mask = MetaTensor(torch.tensor(labels).repeat(1, 8, 8, 4))
-        sample(None, "ddpm-ct", tmp_path, denoiser=DENOISER, mask=mask, inference_steps=1, **options)
+        sample(
+            None, "ddpm-ct", tmp_path, denoiser=DENOISER, mask=mask, inference_steps=1, keep_background=True, **options
+        )
         record = json.loads((tmp_path / "ct_seed0_000.json").read_text())
         return [record[f"{end}_region_index"].index(1) for end in ("top", "bottom")]
 

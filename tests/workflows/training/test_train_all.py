@@ -75,6 +75,13 @@ def test_a_batch_draws_what_one_by_one_does(run, study, tmp_path, monkeypatch):
         np.testing.assert_allclose(nib.load(first).get_fdata(), nib.load(second).get_fdata(), atol=0.1)
 
 
+def test_a_datalist_that_says_only_mri_gets_the_models_own_contrast(run, study, tmp_path):
+    entries = [{"label": str(study / "labels/patient0.nii.gz")}]
+    (tmp_path / "dataset.json").write_text(json.dumps({"modality": {"0": "MRI"}, "training": entries}))
+    [scan] = generate(None, run, masks=tmp_path / "dataset.json")
+    assert scan.meta["modality"] == "mri_t1"
+
+
 def test_a_label_that_the_model_never_saw_is_refused(run, tmp_path):
     mask = write_scan(tmp_path / "mask.nii", np.full(SHAPES[0], 2, np.uint8), np.eye(4))
     with pytest.raises(ValueError, match=r"has the labels \[2\], but the model knows only \[0, 7\]"):
