@@ -30,8 +30,6 @@ from monai_ext.workflows.encoding import encode
 from monai_ext.workflows.sampling.jobs import sample
 from monai_ext.workflows.training.jobs import train, train_diffusion
 
-__all__: list[str] = []
-
 logger = logging.getLogger(__name__)
 
 NIBABEL_SCAN = Path(nibabel.__file__).parent / "tests" / "data" / "anatomical.nii"

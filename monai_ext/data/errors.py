@@ -9,8 +9,6 @@ from pathlib import Path
 
 from nibabel.spatialimages import HeaderDataError
 
-__all__ = ["CacheError", "ChannelError", "DamageError", "MissingLibraryError", "ScanError", "naming", "too_few_voxels"]
-
 
 class ScanError(ValueError):
     """

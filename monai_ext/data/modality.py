@@ -8,8 +8,6 @@ from typing import Any
 
 from monai_ext.utils.modalities import MODALITIES
 
-__all__ = ["MODALITIES", "is_ct", "join_modalities", "parse_modalities", "parse_modality"]
-
 _SPELLINGS = {"mr": "mri", "pt": "pet", "t1w": "t1", "t2w": "t2", "t1ce": "t1c", "t1gd": "t1c"}
 
 

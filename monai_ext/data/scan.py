@@ -13,8 +13,6 @@ from monai_ext.data.io.files import split_suffix
 from monai_ext.data.modality import parse_modalities
 from monai_ext.utils.fields import is_blank
 
-__all__ = ["HELD_OUT", "Scan", "check_patients", "common_root", "joined_sections"]
-
 #: The sections that nothing is learnt from.
 HELD_OUT = frozenset({"validation", "test"})
 

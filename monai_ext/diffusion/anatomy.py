@@ -10,8 +10,6 @@ import torch
 from scipy import ndimage
 from torch.nn.functional import max_pool3d
 
-__all__: list[str] = []
-
 # Each of NVIDIA's lesions, and the organs that it may lie in. Bone lesions have none that could take their place.
 _ORGANS_OF_LESION = {23: (28, 29, 30, 31, 32), 24: (4,), 26: (1,), 27: (62,), 116: (14,), 117: (5,), 176: (22,)}
 PUBLISHED_LESIONS = sorted(_ORGANS_OF_LESION)

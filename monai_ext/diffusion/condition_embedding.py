@@ -12,8 +12,6 @@ from torch import nn
 
 from monai_ext.diffusion.conditions import Condition, Item, UnseenCategoryError, read_value
 
-__all__: list[str] = []
-
 #: The denoiser's attribute that holds the `ConditionEmbedding`, and so the prefix of its weights.
 EMBEDDING_NAME = "condition_embedding"
 #: The key of the conditions' features among the tensors that `DiffusionModel.conditions` returns.

@@ -18,8 +18,6 @@ import torch
 
 from monai_ext.utils.fields import field_named, is_blank, plain_text
 
-__all__: list[str] = []
-
 Item = Mapping[str, Any]
 
 # How tables say that a value is missing. "None" isn't among them, because it is a usual category.

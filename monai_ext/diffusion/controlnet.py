@@ -33,8 +33,6 @@ from monai_ext.networks.weights.hub import CONTROLNETS, known_as, locate, publis
 from monai_ext.networks.weights.runs import find_model
 from monai_ext.networks.weights.state_dicts import StateDict, load_strictly, plain_key, unwrap
 
-__all__ = ["ControlNetModel"]
-
 logger = logging.getLogger(__name__)
 
 Residuals = tuple[list[torch.Tensor], torch.Tensor]  # for the denoiser's way down, and for its middle block

@@ -20,8 +20,6 @@ from monai_ext.networks import accelerate, diffusion_networks
 from monai_ext.networks.weights.state_dicts import StateDict, check_fit, plain_key
 from monai_ext.utils.arguments import flag
 
-__all__: list[str] = []
-
 Definition = dict[str, Any]  # a class's dotted path under `_target_`, and its arguments
 
 MAISI_DENOISER = functools.partial(

@@ -9,8 +9,6 @@ import torch
 from torch.nn.functional import adaptive_max_pool3d
 from tqdm import tqdm
 
-__all__: list[str] = []
-
 
 def denoise(
     predict: Callable[..., torch.Tensor],

@@ -12,8 +12,6 @@ from monai_ext.diffusion.conditions import Condition, describe_conditions
 from monai_ext.diffusion.label_codes import LabelCodes
 from monai_ext.diffusion.model import DiffusionModel
 
-__all__: list[str] = []
-
 
 @torch.no_grad()
 def with_new_inputs(

@@ -12,8 +12,6 @@ from monai_ext.diffusion.condition_embedding import FEATURES
 from monai_ext.utils.hardware import is_out_of_memory
 from monai_ext.utils.modalities import MODALITIES
 
-__all__: list[str] = []
-
 logger = logging.getLogger(__name__)
 
 Tensors = Mapping[str, torch.Tensor]

@@ -49,8 +49,6 @@ from monai_ext.networks.weights.state_dicts import digest, load_strictly
 from monai_ext.settings.kinds import LESIONS
 from monai_ext.utils.modalities import MODALITIES
 
-__all__ = ["DiffusionModel"]
-
 logger = logging.getLogger(__name__)
 
 # The conditions that are vectors, and their lengths. NVIDIA's denoisers take them times 100.

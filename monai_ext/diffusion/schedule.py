@@ -14,8 +14,6 @@ from monai_ext.diffusion.definitions import Definition, arguments_of, class_of
 from monai_ext.settings.kinds import SAMPLER
 from monai_ext.utils.arguments import integer
 
-__all__: list[str] = []
-
 Step = tuple[torch.Tensor, torch.Tensor]  # the latent at the next timestep, and an estimate of the clean one
 
 _RFLOW_STEPS = {"euler": 30, "multistep": 10}

@@ -15,8 +15,6 @@ from monai_ext.networks.blocks import LayerFactory
 from monai_ext.networks.weights.state_dicts import PLAIN
 from monai_ext.utils.arguments import flag
 
-__all__ = ["AutoencoderKL", "AutoencoderKlMaisi"]
-
 
 class AutoencoderKlMaisi(Autoencoder):
     """The MAISI autoencoder, with the arguments, weights and results of MONAI's class of the same name.

@@ -16,8 +16,6 @@ from torch.utils.checkpoint import checkpoint
 from monai_ext.networks.mixins import Mixin, add_mixin, remove_mixin
 from monai_ext.ops.memory import trim_heap
 
-__all__ = ["disable_gradient_checkpointing", "enable_gradient_checkpointing"]
-
 Network = TypeVar("Network", bound=nn.Module)
 
 _BLOCKS = (AEKLResBlock, DiffusionUNetResnetBlock, DiffusionUNetTransformerBlock, MaisiResBlock, SpatialAttentionBlock)

@@ -13,8 +13,6 @@ from torch import nn
 from monai_ext.networks.acceleration import AcceleratedNetwork, accelerate
 from monai_ext.networks.mixins import keep_signature
 
-__all__ = ["ControlNetMaisi", "DiffusionModelUNetMaisi"]
-
 
 def _accelerating(init: Callable[..., None]) -> Callable[..., None]:
     """MONAI's constructor with its signature, followed by `accelerate`."""

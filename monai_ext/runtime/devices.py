@@ -6,8 +6,6 @@ import os
 
 import torch
 
-__all__: list[str] = []
-
 
 def choose_device(name: torch.device | str | None) -> torch.device:
     """Return the device of this name, or without one this rank's GPU if there is one, and else the CPU."""

@@ -12,8 +12,6 @@ from torch import Tensor
 
 from monai_ext.utils.arguments import per_axis
 
-__all__: list[str] = []
-
 Direction = Literal["encode", "decode"]
 
 _OVERLAP = 0.4

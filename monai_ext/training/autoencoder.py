@@ -31,8 +31,6 @@ from monai_ext.utils.hardware import free_memory
 from monai_ext.utils.pictures import draw, image_planes, latent_planes
 from monai_ext.utils.sizes import format_size
 
-__all__ = ["AutoencoderLosses", "AutoencoderTrainer"]
-
 logger = logging.getLogger(__name__)
 
 

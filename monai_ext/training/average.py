@@ -10,8 +10,6 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-__all__: list[str] = []
-
 
 class WeightAverage:
     """

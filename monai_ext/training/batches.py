@@ -32,8 +32,6 @@ from monai_ext.utils.arguments import flag, integer
 from monai_ext.utils.sizes import format_size
 from monai_ext.utils.torch_compat import shut_down_workers
 
-__all__ = ["ResumableLoader"]
-
 _MOST_WORKERS_PER_CORE = 16
 _LEAST_EXAMPLE_BYTES = 4096
 

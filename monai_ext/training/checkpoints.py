@@ -14,8 +14,6 @@ from monai_ext.networks.weights.folder import check_version
 from monai_ext.networks.weights.runs import saved_id, where_kept
 from monai_ext.utils.files import atomic_path
 
-__all__: list[str] = []
-
 FORMAT_VERSION = 2
 # A checkpoint that doesn't list its settings is of a run that had these.
 _UNLISTED_SETTINGS = {"precision": "float32", "lr_decay": 0.0, "label_dropout": 0.0, "ema_decay": 0.0}

@@ -30,8 +30,6 @@ from monai_ext.training.task import Item, TrainingTask
 from monai_ext.training.trainer import ResumableTrainer
 from monai_ext.utils.pictures import draw, image_planes
 
-__all__ = ["ControlNetTrainer"]
-
 logger = logging.getLogger(__name__)
 
 

@@ -28,8 +28,6 @@ from monai_ext.training.task import Item, TrainingTask
 from monai_ext.training.trainer import ResumableTrainer
 from monai_ext.utils.pictures import Planes, draw, image_planes, latent_planes
 
-__all__ = ["DiffusionTrainer"]
-
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 Decode = Callable[[torch.Tensor], torch.Tensor]
 

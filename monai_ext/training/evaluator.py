@@ -17,8 +17,6 @@ from monai_ext.training.batches import derive_seed, read_example
 from monai_ext.training.handlers import checked_handlers
 from monai_ext.training.task import DivergedError, StepOutput
 
-__all__ = ["LossEvaluator"]
-
 logger = logging.getLogger(__name__)
 
 

@@ -13,8 +13,6 @@ import torch
 from ignite.handlers import EMAHandler
 from monai.utils import ensure_tuple
 
-__all__: list[str] = []
-
 logger = logging.getLogger(__name__)
 
 

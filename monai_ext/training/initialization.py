@@ -11,8 +11,6 @@ from torch import nn
 from monai_ext.diffusion.model import VECTOR_SCALE
 from monai_ext.training.haar_start import start_as_haar_transform, suits_haar_start
 
-__all__: list[str] = []
-
 _LOG_VARIANCE = -6.0  # σ ≈ 0.05
 
 

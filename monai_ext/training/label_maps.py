@@ -24,8 +24,6 @@ from monai_ext.diffusion.controlnet import BITS, check_labels
 from monai_ext.training.batches import read_example
 from monai_ext.training.task import Item
 
-__all__: list[str] = []
-
 logger = logging.getLogger(__name__)
 
 # On the autoencoder's scale, what is brighter is no air: -400 HU in CT, and a tenth of the brightest tissue in MR.

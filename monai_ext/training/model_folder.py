@@ -14,8 +14,6 @@ from monai_ext.networks.weights.folder import CONFIG_FILE, WEIGHTS_FILE
 from monai_ext.networks.weights.runs import find_copy, saved_id
 from monai_ext.utils.files import PARTIAL, naming_full_disk, write_atomically
 
-__all__: list[str] = []
-
 logger = logging.getLogger(__name__)
 
 _RECORD_FILE = "training.json"

@@ -14,8 +14,6 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from monai_ext.utils.arguments import amount
 
-__all__ = ["build_optimizer"]
-
 logger = logging.getLogger(__name__)
 
 

@@ -19,8 +19,6 @@ from monai_ext.training.checkpoints import checkpoint_path
 from monai_ext.training.model_folder import ModelFolder
 from monai_ext.utils.files import leftovers, locked, naming_full_disk
 
-__all__: list[str] = []
-
 # The loader's workers inherit the lock, and PyTorch ends them within five seconds of their parent's death.
 _LOCK_SECONDS = 6
 

@@ -19,8 +19,6 @@ from monai_ext.runtime.runtime import Runtime
 from monai_ext.training.batches import Batch
 from monai_ext.training.task import DivergedError, Float16Error, StepOutput, TrainingTask
 
-__all__: list[str] = []
-
 logger = logging.getLogger(__name__)
 
 _MOST_OVERFLOWS = 10  # steps in a row

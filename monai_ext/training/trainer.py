@@ -38,8 +38,6 @@ from monai_ext.training.task import DivergedError, StepOutput, TrainingTask
 from monai_ext.utils.arguments import integer
 from monai_ext.utils.status import changing_files
 
-__all__ = ["ResumableTrainer"]
-
 logger = logging.getLogger(__name__)
 # Handlers log through their engine's logger, and so does ignite's engine.py, which reports each error twice.
 logger.addFilter(lambda record: record.module != "engine")

@@ -6,8 +6,6 @@ import math
 import re
 from typing import Any
 
-__all__: list[str] = []
-
 
 def plain(value: Any) -> Any:
     """Python's own numbers and lists in place of NumPy's or PyTorch's."""

@@ -7,8 +7,6 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
-__all__: list[str] = []
-
 
 def plain_text(text: str) -> str:
     """Return text in one Unicode form, with one ordinary space for each run of any kind of spaces."""

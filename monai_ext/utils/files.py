@@ -14,8 +14,6 @@ from pathlib import Path
 
 import filelock
 
-__all__: list[str] = []
-
 logger = logging.getLogger(__name__)
 
 #: How the name of an unfinished file starts.

@@ -1,7 +1,5 @@
 """The class labels of the modalities, which both the scans' readers and the diffusion model need."""
 
-__all__: list[str] = []
-
 #: Each modality's class label. All but those of PET and cone-beam CT are NVIDIA's.
 MODALITIES = {
     "unknown": 0,

@@ -15,8 +15,6 @@ from PIL.PngImagePlugin import PngInfo
 
 from monai_ext.utils.files import MARK, atomic_path
 
-__all__: list[str] = []
-
 Planes = list[np.ndarray]  # three RGB images with values in [0, 1]
 Point = Sequence[float]  # how far along each axis of a volume it lies, from 0 to 1
 

@@ -6,8 +6,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-__all__: list[str] = []
-
 # A fact about the process, as its exit status is. The errors themselves stay as Python's callers expect them.
 _has_begun = threading.Event()
 

@@ -9,8 +9,6 @@ from typing import Any
 
 from monai_ext.utils.files import atomic_path, printable
 
-__all__: list[str] = []
-
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     """Write a table, whole or not at all. A column that a row lacks is left blank there."""

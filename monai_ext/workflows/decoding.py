@@ -26,8 +26,6 @@ from monai_ext.workflows.batch.pipeline import Job, Reader, Reserve, failing, im
 from monai_ext.workflows.batch.preflight import check_budget, load_autoencoder, scan_outputs
 from monai_ext.workflows.batch.report import Report
 
-__all__ = ["decode", "write_scan"]
-
 
 @job(DecodeSettings, "weights", "cache_dir", "output_dir")
 def decode(settings: DecodeSettings, *, runtime: Runtime | None = None) -> Report:

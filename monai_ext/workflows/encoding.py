@@ -37,8 +37,6 @@ from monai_ext.workflows.batch.preflight import (
 )
 from monai_ext.workflows.batch.report import Report
 
-__all__ = ["encode", "open_for_writing"]
-
 logger = logging.getLogger(__name__)
 
 _PASSED_OVER = "passed over"

@@ -40,8 +40,6 @@ from monai_ext.workflows.batch.report import FailedInputsError
 from monai_ext.workflows.metrics import compare
 from monai_ext.workflows.reconstruction import round_trip
 
-__all__ = ["evaluate"]
-
 logger = logging.getLogger(__name__)
 
 # Beside the scan and its reconstruction, there are the resampled scan and the errors.

@@ -5,8 +5,6 @@ from __future__ import annotations
 import torch
 from monai.metrics import PSNRMetric
 
-__all__: list[str] = []
-
 # These are the usual constants of SSIM.
 _WINDOW = 11
 _SIGMA = 1.5

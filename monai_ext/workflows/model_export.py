@@ -22,8 +22,6 @@ from monai_ext.settings.functions import job
 from monai_ext.settings.tools import ModelExportSettings
 from monai_ext.utils.files import atomic_path
 
-__all__ = ["export_model"]
-
 logger = logging.getLogger(__name__)
 
 Exported = tuple[Any, dict[str, Any]]  # what goes into the weights file, and what goes into the JSON file

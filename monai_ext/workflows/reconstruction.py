@@ -26,8 +26,6 @@ from monai_ext.workflows.batch.preflight import (
 from monai_ext.workflows.batch.report import Report
 from monai_ext.workflows.decoding import write_scan
 
-__all__ = ["reconstruct", "round_trip"]
-
 
 @job(ReconstructSettings, "inputs", "weights", "output_dir")
 def reconstruct(

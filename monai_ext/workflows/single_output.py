@@ -12,8 +12,6 @@ from monai_ext.networks.weights.infer_config import IMAGE_CONFIG
 from monai_ext.networks.weights.pretrained import SavedAutoencoder
 from monai_ext.networks.weights.state_dicts import PLAIN
 
-__all__ = ["reconstructor"]
-
 logger = logging.getLogger(__name__)
 
 

@@ -13,8 +13,6 @@ from monai_ext.data.io.files import real_place
 from monai_ext.data.scan import Scan
 from monai_ext.utils.files import is_empty_or_missing
 
-__all__ = ["Datalists", "Listing", "listings_of"]
-
 #: A datalist, and the folder that its relative paths start from.
 Listing = tuple[Path, Path]
 

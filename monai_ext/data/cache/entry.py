@@ -16,8 +16,6 @@ from monai_ext.data.transforms.geometry import Geometry
 from monai_ext.data.transforms.preprocessing import MULTIPLE
 from monai_ext.utils.arguments import per_axis
 
-__all__ = ["NVIDIA_WINDOW", "CacheSettings", "Entry", "Moments", "parse_listed_spacing", "scale_factor_of"]
-
 #: The overlapping windows in which NVIDIA's scripts encode.
 NVIDIA_WINDOW = [320, 320, 160]
 

@@ -22,8 +22,6 @@ from monai_ext.data.io.files import Content
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.geometry import Geometry
 
-__all__ = ["FORMAT_VERSION", "dump_entry", "dump_settings", "load_entry", "load_header", "load_settings"]
-
 # Version 2 only adds keys. Their defaults say what held for every file of version 1.
 FORMAT_VERSION = 2
 

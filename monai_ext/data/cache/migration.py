@@ -21,8 +21,6 @@ from monai_ext.data.transforms.geometry import READER_VERSION, Geometry
 from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.data.transforms.regrid import steps_along
 
-__all__ = ["READER_VERSION", "is_outdated"]
-
 # No memory is reserved for a scan that is only checked, so threads check one at a time.
 _READING = threading.Lock()
 

@@ -22,8 +22,6 @@ from monai_ext.data.errors import CacheError, DamageError
 from monai_ext.data.io.files import Content, real_place, stat_of
 from monai_ext.data.scan import Scan
 
-__all__ = ["follow_moves"]
-
 
 def follow_moves(cache: WritableCache, scans: Sequence[Scan]) -> list[Scan]:
     """Hand the entries of moved scans to their new paths. Returns the cached scans that aren't among `scans`."""

@@ -9,8 +9,6 @@ import torch
 
 from monai_ext.utils.arguments import flag, integer
 
-__all__ = ["draw_latent", "noise_seed"]
-
 
 def noise_seed(sample: bool, seed: int, name: str) -> int | None:
     """

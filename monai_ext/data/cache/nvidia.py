@@ -26,19 +26,6 @@ from monai_ext.data.transforms.geometry import Geometry
 from monai_ext.data.transforms.intensity import default_intensity_range
 from monai_ext.utils.files import write_atomically
 
-__all__ = [
-    "LABEL_SUFFIX",
-    "PATTERN",
-    "SUFFIX",
-    "describe_embedding",
-    "embedding_path",
-    "is_embedding",
-    "origin_of",
-    "read_embedding",
-    "write_embedding",
-    "write_label",
-]
-
 logger = logging.getLogger(__name__)
 
 SUFFIX = "_emb.nii.gz"

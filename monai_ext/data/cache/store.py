@@ -20,8 +20,6 @@ from monai_ext.data.errors import CacheError, DamageError, ScanError
 from monai_ext.data.io.files import split_suffix
 from monai_ext.utils.files import PARTIAL, create_atomically, leftovers, write_atomically
 
-__all__ = ["LatentCache", "WritableCache", "read_headers", "stored_settings"]
-
 SETTINGS_FILE = "cache.json"
 
 _ENTRIES = "entries"

@@ -23,8 +23,6 @@ from monai_ext.data.modality import is_ct
 from monai_ext.data.scan import HELD_OUT, Scan, common_root, joined_sections
 from monai_ext.data.transforms.geometry import Geometry
 
-__all__ = ["EntryUpdate"]
-
 logger = logging.getLogger(__name__)
 
 

@@ -14,8 +14,6 @@ from monai_ext.data.transforms.body import BODY_LABEL
 from monai_ext.data.transforms.labels import LoadAlignedLabeld
 from monai_ext.utils.fields import is_blank
 
-__all__ = ["LabelSummary", "check_label_maps"]
-
 _FAULTS_SHOWN = 5
 
 

@@ -30,8 +30,6 @@ from monai_ext.data.transforms.preprocessing import Preprocessing, flip_view, pa
 from monai_ext.utils.arguments import integer
 from monai_ext.utils.fields import blank_like, is_blank
 
-__all__ = ["LatentDataset", "OnTheFlyDataset", "check_contrasts", "describe_entry"]
-
 logger = logging.getLogger(__name__)
 
 _GEOMETRY_FIELDS = {

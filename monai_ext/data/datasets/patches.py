@@ -17,8 +17,6 @@ from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.utils.arguments import integer, per_axis
 
-__all__ = ["CentralPatches", "RandomPatches"]
-
 
 class _Patches(Dataset):
     """

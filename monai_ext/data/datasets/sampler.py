@@ -11,8 +11,6 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import ConcatDataset, Sampler, Subset
 
-__all__ = ["ShapeBatchSampler", "parts_of", "shape_keys"]
-
 
 class ShapeBatchSampler(Sampler[list[int]]):
     """

@@ -21,8 +21,6 @@ from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.utils.files import atomic_path, leftovers
 
-__all__: list[str] = []
-
 logger = logging.getLogger(__name__)
 
 # This much of the disk is left for checkpoints and for other programs.

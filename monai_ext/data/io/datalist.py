@@ -23,19 +23,6 @@ from monai_ext.data.modality import join_modalities
 from monai_ext.data.scan import HELD_OUT, Scan
 from monai_ext.utils.fields import is_blank
 
-__all__ = [
-    "Row",
-    "datalist_of_samples",
-    "held_out_section",
-    "is_datalist",
-    "label_map_path",
-    "locate",
-    "read_datalist",
-    "read_rows",
-    "section_name",
-    "sections_among",
-]
-
 logger = logging.getLogger(__name__)
 
 _SUFFIXES = (".json", ".csv", ".tsv", ".txt")

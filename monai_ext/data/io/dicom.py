@@ -15,8 +15,6 @@ from monai_ext.data.io.dicom_files import DicomImage, Frame, read_frames, read_h
 from monai_ext.data.io.files import parts_of
 from monai_ext.data.io.volume import LPS_TO_RAS, Volume, slab_ranges
 
-__all__ = ["open_dicom", "series_in"]
-
 # A slice is in its place if it is within either of these of it. Scanners may round positions to 0.1 mm.
 _TOLERANCE_IN_STEPS = 0.25
 _TOLERANCE_IN_MM = 0.1 + 1e-6

@@ -16,8 +16,6 @@ from monai.utils import optional_import
 from monai_ext.data.errors import MissingLibraryError, ScanError, naming, too_few_voxels
 from monai_ext.data.io.itk import read_with_itk, require_simpleitk
 
-__all__ = ["DicomImage", "Frame", "may_be_slice", "read_frames", "read_header"]
-
 pydicom, has_pydicom = optional_import("pydicom")
 
 _PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")

@@ -16,8 +16,6 @@ from monai_ext.data.io.layout import apply_layout
 from monai_ext.data.modality import join_modalities, parse_modalities
 from monai_ext.data.scan import HELD_OUT, Scan, check_patients, common_root, joined_sections
 
-__all__ = ["Inputs", "find_scans", "walk"]
-
 logger = logging.getLogger(__name__)
 
 Inputs = str | os.PathLike | Sequence[str | os.PathLike]

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-__all__ = ["Content", "is_dicom", "main_path", "parts_of", "real_place", "split_suffix", "stat_of"]
-
 NIFTI_SUFFIXES = (".nii", ".nii.gz", ".hdr", ".hdr.gz")
 ITK_SUFFIXES = (".mha", ".mhd", ".nrrd", ".nhdr")
 VOXEL_SUFFIXES = (".img", ".img.gz")

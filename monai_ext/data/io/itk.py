@@ -20,8 +20,6 @@ from monai_ext.data.errors import ChannelError, MissingLibraryError, ScanError, 
 from monai_ext.data.io.files import parts_of, split_suffix
 from monai_ext.data.io.volume import LPS_TO_RAS, Volume, slab_ranges, slabs_of
 
-__all__ = ["open_itk", "read_with_itk", "require_simpleitk"]
-
 _NRRD_SUFFIXES = (".nrrd", ".nhdr")
 _ORIENTATION_KEYS = {"transformmatrix", "orientation", "rotation", "spacedirections"}
 _MILLIMETRES = {

@@ -18,8 +18,6 @@ from monai_ext.data.io.layout import holds_label_maps, images_by_label_map
 from monai_ext.data.scan import Scan
 from monai_ext.utils.fields import is_blank
 
-__all__ = ["ListedLabelMap", "find_label_maps"]
-
 logger = logging.getLogger(__name__)
 
 

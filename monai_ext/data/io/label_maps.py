@@ -17,8 +17,6 @@ from monai_ext.data.io.volume import MILLIMETRES, in_millimetres
 from monai_ext.data.transforms.geometry import Geometry
 from monai_ext.data.transforms.regrid_labels import labels_in, regrid_labels
 
-__all__ = ["LabelMap", "labels_in", "read_label_map", "whole_labels"]
-
 # How far from a whole number the rounding of floats, or an earlier passage through scaled 16-bit integers, leaves one.
 _TOLERANCE = 0.01
 # Items hold labels as float32, in which larger whole numbers aren't exact.

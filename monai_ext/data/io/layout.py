@@ -13,8 +13,6 @@ from monai_ext.data.io.files import main_path, split_suffix
 from monai_ext.data.modality import parse_modalities
 from monai_ext.data.scan import Scan
 
-__all__ = ["apply_layout", "holds_label_maps", "images_by_label_map", "parts_of_other_scans"]
-
 logger = logging.getLogger(__name__)
 
 _SECTIONS = {"": "training", "tr": "training", "va": "validation", "val": "validation", "ts": "test"}

@@ -18,8 +18,6 @@ from monai_ext.data.io.files import parts_of
 from monai_ext.data.io.volume import Volume, is_usable, slab_ranges, slabs_of
 from monai_ext.utils.files import MARK, atomic_path
 
-__all__ = ["open_nifti", "write_nifti", "write_nifti_slabs"]
-
 # No byte of a gzip stream stands for more bytes than this.
 _DEFLATE_RATIO = 1032
 

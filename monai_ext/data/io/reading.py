@@ -17,8 +17,6 @@ from monai_ext.data.io.itk import open_itk
 from monai_ext.data.io.nifti import open_nifti
 from monai_ext.data.io.volume import Volume, in_millimetres, is_usable
 
-__all__ = ["MAX_VOXELS", "check_size", "open_contrasts", "open_volume"]
-
 logger = logging.getLogger(__name__)
 
 #: 2048 × 2048 × 2048.

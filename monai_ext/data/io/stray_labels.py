@@ -14,8 +14,6 @@ from monai_ext.data.io.label_maps import labels_in, whole_labels
 from monai_ext.data.io.reading import open_volume
 from monai_ext.data.scan import Scan
 
-__all__ = ["is_label_map", "only_label_maps", "without_label_maps"]
-
 logger = logging.getLogger(__name__)
 
 _LARGEST = 255

@@ -12,8 +12,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-__all__ = ["has_header", "read_table"]
-
 logger = logging.getLogger(__name__)
 
 _OWN_COLUMNS = ("image", "modality", "section")

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-__all__ = ["LPS_TO_RAS", "MILLIMETRES", "Volume", "gather", "in_millimetres", "is_usable", "slab_ranges", "slabs_of"]
-
 #: From the coordinates of DICOM and ITK to those of NIfTI.
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 

@@ -13,8 +13,6 @@ from monai_ext.data.modality import is_ct
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.regrid import regrid_slabs
 
-__all__ = ["BODY_LABEL", "fill_body", "read_ct"]
-
 #: The label that NVIDIA's ControlNets know for the body outside all other labels.
 BODY_LABEL = 200
 

@@ -10,8 +10,6 @@ import numpy as np
 import torch
 from monai.transforms import Compose, RandomizableTrait
 
-__all__ = ["describe_transform"]
-
 
 def describe_transform(transform: Callable) -> list[str]:
     """

@@ -15,8 +15,6 @@ from monai_ext.data.io.nifti import write_nifti_slabs
 from monai_ext.data.io.volume import gather, in_millimetres
 from monai_ext.data.transforms.regrid import regrid_slabs
 
-__all__ = ["READER_VERSION", "Geometry"]
-
 #: It goes up when a file that an earlier release accepted gives another image. See `cache/migration.py`.
 READER_VERSION = 3
 

@@ -13,8 +13,6 @@ from monai_ext.data.errors import ScanError
 from monai_ext.data.io.volume import slabs_of
 from monai_ext.data.modality import is_ct
 
-__all__ = ["default_intensity_range", "intensity_rules", "scale_intensity"]
-
 logger = logging.getLogger(__name__)
 
 #: A contrast's rule: the two intensities that become 0 and 1, or None to find them in each scan, as MR needs.

@@ -28,8 +28,6 @@ from monai_ext.data.transforms.regrid_labels import regrid_labels
 from monai_ext.utils.arguments import flag
 from monai_ext.utils.fields import is_blank
 
-__all__ = ["LoadAlignedLabeld"]
-
 _Item = Mapping[Any, Any]
 _REMEMBERED_BYTES = 2**27
 

@@ -22,8 +22,6 @@ from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.geometry import Geometry
 from monai_ext.data.transforms.preprocessing import Preprocessing
 
-__all__ = ["LoadScan", "LoadScand"]
-
 _Paths = str | os.PathLike | Sequence[str | os.PathLike]
 _Modality = str | Sequence[str] | Mapping[str, str] | None
 

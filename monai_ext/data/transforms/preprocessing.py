@@ -23,8 +23,6 @@ from monai_ext.data.transforms.geometry import READER_VERSION, Geometry
 from monai_ext.data.transforms.intensity import intensity_rules, scale_intensity
 from monai_ext.data.transforms.regrid import average_for, regrid_slabs
 
-__all__ = ["MULTIPLE", "Preprocessing", "flip_view", "parse_flips"]
-
 #: Sizes are padded to this by default, which leaves a latent that MAISI's denoiser can halve three times.
 MULTIPLE = 32
 

@@ -10,8 +10,6 @@ from scipy import sparse
 
 from monai_ext.data.io.volume import slab_ranges
 
-__all__ = ["average_for", "regrid_slabs", "steps_along"]
-
 
 def steps_along(affine: np.ndarray, to_affine: np.ndarray) -> np.ndarray:
     """Return how many voxels of a grid one voxel of another spans, along each of the first grid's axes."""

@@ -10,8 +10,6 @@ from scipy import ndimage
 from monai_ext.data.io.volume import gather, slab_ranges, slabs_of
 from monai_ext.data.transforms.regrid import regrid_slabs, steps_along
 
-__all__ = ["labels_in", "regrid_labels"]
-
 
 def regrid_labels(labels: np.ndarray, affine: np.ndarray, to_affine: np.ndarray, to_shape: Sequence[int]) -> np.ndarray:
     """

@@ -15,8 +15,6 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from monai_ext.utils.torch_compat import forward_pre_hooks
 
-__all__: list[str] = []
-
 
 @torch.no_grad()
 def effective_state_dict(network: nn.Module) -> dict[str, torch.Tensor]:

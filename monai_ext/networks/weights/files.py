@@ -14,8 +14,6 @@ import torch
 from monai.data import MetaTensor
 from monai.utils import MetaKeys, SpaceKeys, TraceKeys
 
-__all__: list[str] = []
-
 # What NVIDIA's checkpoints hold besides tensors: their `scale_factor` is a MetaTensor with the header of a latent's
 # file, and their `loss` may be a NumPy scalar. NumPy 1 and 2 pickle the same two functions under different names.
 _ALLOWED: list[Any] = [

@@ -22,8 +22,6 @@ from monai_ext.networks.weights.files import is_safetensors, read_file
 from monai_ext.networks.weights.state_dicts import RUN_ARGUMENTS, StateDict, find_state_dict
 from monai_ext.utils.files import atomic_path
 
-__all__: list[str] = []
-
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1

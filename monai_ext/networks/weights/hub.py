@@ -12,8 +12,6 @@ from typing import Any
 
 from monai_ext.networks.weights.folder import WEIGHTS_FILE
 
-__all__: list[str] = []
-
 logger = logging.getLogger(__name__)
 
 _REVISIONS: dict[str, str] = {}

@@ -9,8 +9,6 @@ from typing import Any
 from monai_ext.networks.weights.layouts import class_by_keys
 from monai_ext.networks.weights.state_dicts import MAISI, PLAIN, StateDict, plain_key
 
-__all__: list[str] = []
-
 _PUBLISHED_IN_COMMON = {
     "spatial_dims": 3,
     "latent_channels": 4,

@@ -6,8 +6,6 @@ import re
 
 from monai_ext.networks.weights.state_dicts import MAISI, PLAIN, StateDict, plain_key
 
-__all__: list[str] = []
-
 _PLAIN_UPSAMPLING = re.compile(r"decoder\.blocks\.\d+\.(postconv|deconv)\.")
 _MAISI_NESTING = re.compile(r"(encoder\.blocks\.0|\.conv)\.conv\.conv\.")
 

@@ -10,8 +10,6 @@ from monai_ext.networks.autoencoder_base import Autoencoder
 from monai_ext.networks.weights.pretrained import SavedAutoencoder
 from monai_ext.networks.weights.state_dicts import PLAIN
 
-__all__ = ["Autoencoder", "autoencoder_from_pretrained"]
-
 # These say how the MAISI class runs. The plain class has no such choices, and its norms follow autocast.
 _ONLY_FOR_MAISI = ("norm_float16", "print_info", "save_mem")
 

@@ -27,8 +27,6 @@ from monai_ext.networks.weights.state_dicts import (
     unwrap,
 )
 
-__all__: list[str] = []
-
 Network = TypeVar("Network", bound="PretrainedMixin")
 
 

@@ -12,8 +12,6 @@ from typing import Any
 import torch
 from torch import nn
 
-__all__ = ["weights_id"]
-
 StateDict = Mapping[str, torch.Tensor]
 
 #: The two autoencoder classes.

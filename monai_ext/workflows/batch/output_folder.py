@@ -15,8 +15,6 @@ from PIL import Image
 from monai_ext.data.io.nifti import description_of
 from monai_ext.utils.files import MARK, PARTIAL, leftovers
 
-__all__: list[str] = []
-
 
 def is_own(file: Path) -> bool:
     """Whether a scan, a picture or a JSON file has the mark that this package writes."""

@@ -26,8 +26,6 @@ from monai_ext.utils.status import changing_files
 from monai_ext.workflows.batch.read_ahead import MemoryQueue
 from monai_ext.workflows.batch.report import FailedInputsError, Report
 
-__all__ = ["Job", "Reader", "Reserve", "attempt", "conclude", "failing", "image_memory", "on_main", "run_jobs"]
-
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")

@@ -25,8 +25,6 @@ from monai_ext.runtime.runtime import Runtime
 from monai_ext.workflows.batch.output_folder import prepare_output, refuse_others
 from monai_ext.workflows.batch.pipeline import on_main
 
-__all__ = ["check_budget", "image_shapes", "list_scans", "load_autoencoder", "output_paths", "scan_outputs"]
-
 logger = logging.getLogger(__name__)
 
 

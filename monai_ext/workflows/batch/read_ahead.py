@@ -6,8 +6,6 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 
-__all__: list[str] = []
-
 
 class MemoryQueue:
     """

@@ -29,8 +29,6 @@ from monai_ext.workflows.batch.pipeline import Job, Reserve, failing, image_memo
 from monai_ext.workflows.batch.preflight import output_paths
 from monai_ext.workflows.batch.report import FailedInputsError, Report
 
-__all__ = ["export_cache"]
-
 logger = logging.getLogger(__name__)
 
 

@@ -28,8 +28,6 @@ from monai_ext.workflows.batch.pipeline import Job, Reserve, run_jobs
 from monai_ext.workflows.batch.report import Report
 from monai_ext.workflows.encoding import open_for_writing
 
-__all__ = ["import_cache"]
-
 logger = logging.getLogger(__name__)
 
 

@@ -15,8 +15,6 @@ from monai_ext.data.errors import DamageError
 from monai_ext.workflows.batch.pipeline import attempt, conclude
 from monai_ext.workflows.batch.report import Report
 
-__all__ = ["describe_cache", "verify_cache"]
-
 
 def describe_cache(cache_dir: str | os.PathLike) -> str:
     """Return what a cache holds and how it was made, as lines of text. Only headers are read."""

@@ -22,8 +22,6 @@ from monai_ext.settings.functions import job
 from monai_ext.utils.files import is_empty_or_missing
 from monai_ext.utils.status import changing_files
 
-__all__ = ["prune_cache"]
-
 logger = logging.getLogger(__name__)
 
 

@@ -23,8 +23,6 @@ from monai_ext.workflows.batch.report import FailedInputsError
 from monai_ext.workflows.config import checks
 from monai_ext.workflows.config.checks import BUNDLE, Requirement
 
-__all__ = ["check_keys", "copy_bundle", "run_job"]
-
 logger = logging.getLogger(__name__)
 
 

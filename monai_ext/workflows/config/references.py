@@ -7,8 +7,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-__all__: list[str] = []
-
 
 def references(config: Any) -> set[str]:
     """The ids that a config refers to, each as `key` or as `key::argument`."""

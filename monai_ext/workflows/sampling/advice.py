@@ -15,8 +15,6 @@ from monai_ext.workflows.sampling.inputs import SampleInputs
 from monai_ext.workflows.sampling.models import Models
 from monai_ext.workflows.sampling.request import SampleRequest
 
-__all__: list[str] = []
-
 _LEAST_CT_FIELD_OF_VIEW = 256  # in mm, across a slice
 
 

@@ -12,8 +12,6 @@ from monai_ext.diffusion.conditions import read_values
 from monai_ext.workflows.sampling.models import Models
 from monai_ext.workflows.sampling.request import REGIONS, SampleRequest
 
-__all__: list[str] = []
-
 
 @dataclass(frozen=True)
 class Conditioning:

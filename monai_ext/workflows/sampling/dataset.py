@@ -34,8 +34,6 @@ from monai_ext.workflows.sampling.records import file_digests, input_files, with
 from monai_ext.workflows.sampling.request import SampleRequest
 from monai_ext.workflows.sampling.sampler import Sampler, seed_of
 
-__all__: list[str] = []
-
 logger = logging.getLogger(__name__)
 
 # While a scan waits to be written: the decoder's output and the scan in float32, and a few label maps.

@@ -24,8 +24,6 @@ from monai_ext.workflows.sampling.inputs import SampleInputs
 from monai_ext.workflows.sampling.picture import sample_picture
 from monai_ext.workflows.sampling.records import ORIGINS, upgraded
 
-__all__: list[str] = []
-
 logger = logging.getLogger(__name__)
 
 SCAN = ".nii.gz"

@@ -13,8 +13,6 @@ from monai_ext.data.io.volume import MILLIMETRES, in_millimetres
 from monai_ext.data.transforms.geometry import Geometry
 from monai_ext.data.transforms.regrid_labels import regrid_labels
 
-__all__: list[str] = []
-
 
 def geometry_for(
     affine: np.ndarray, size: Sequence[int], unit: str, spacing: Sequence[float] | None, multiple: int

@@ -32,8 +32,6 @@ from monai_ext.workflows.sampling.grids import geometry_for, output_affine, ras_
 from monai_ext.workflows.sampling.models import Models
 from monai_ext.workflows.sampling.request import REGIONS, SampleRequest, check_voxel_count
 
-__all__: list[str] = []
-
 _LARGEST_LABEL = 255
 NO_CT = (
     "--fill-body finds the body in a mask's own CT, but none is named. Give --masks a datalist whose entries have a CT "

@@ -24,8 +24,6 @@ from monai_ext.workflows.sampling.records import input_files, origin_of
 from monai_ext.workflows.sampling.request import SampleRequest
 from monai_ext.workflows.sampling.sampler import Sampler
 
-__all__ = ["generate", "sample"]
-
 logger = logging.getLogger(__name__)
 
 

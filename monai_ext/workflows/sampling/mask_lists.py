@@ -18,8 +18,6 @@ from monai_ext.workflows.sampling.inputs import NO_CT, check_given
 from monai_ext.workflows.sampling.models import Models
 from monai_ext.workflows.sampling.request import MAX_SCANS, REGIONS, SampleRequest
 
-__all__: list[str] = []
-
 logger = logging.getLogger(__name__)
 
 

@@ -24,8 +24,6 @@ from monai_ext.runtime.runtime import Runtime
 from monai_ext.workflows.batch.preflight import load_autoencoder
 from monai_ext.workflows.sampling.request import SampleRequest
 
-__all__: list[str] = []
-
 logger = logging.getLogger(__name__)
 
 # For a saved model that doesn't say what it was trained on: a small CT of the abdomen.

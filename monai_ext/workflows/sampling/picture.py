@@ -10,8 +10,6 @@ from monai_ext.data.modality import is_ct
 from monai_ext.utils.pictures import CENTRE, Planes, draw, image_planes, label_planes, point_inside
 from monai_ext.workflows.sampling.inputs import SampleInputs
 
-__all__: list[str] = []
-
 _SOFT_TISSUE = (-160, 240)  # in Hounsfield units
 
 

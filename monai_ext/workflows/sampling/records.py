@@ -12,8 +12,6 @@ from typing import Any
 from monai_ext.data.io.files import Content
 from monai_ext.workflows.sampling.request import SampleRequest
 
-__all__: list[str] = []
-
 FORMAT_VERSION = 2
 
 #: The values of a record's `origin`, each with the words for it in the scan's header.

@@ -15,8 +15,6 @@ from monai_ext.data.io.files import main_path
 from monai_ext.data.scan import Scan
 from monai_ext.settings.sampling import GenerateSettings
 
-__all__: list[str] = []
-
 REGIONS = ("top_region_index", "bottom_region_index")
 
 # Far above what anyone draws, so that only a slip of the keyboard is refused.

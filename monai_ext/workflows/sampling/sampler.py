@@ -39,8 +39,6 @@ from monai_ext.workflows.sampling.records import (
 )
 from monai_ext.workflows.sampling.request import SampleRequest
 
-__all__: list[str] = []
-
 logger = logging.getLogger(__name__)
 
 # The latent voxels of a batch, on a CPU and on a GPU.

@@ -20,8 +20,6 @@ from torch.nn.functional import avg_pool3d, grid_sample, normalize
 from monai_ext.workflows.scoring.fingerprints import FLIPS, Match
 from monai_ext.workflows.scoring.slices import filled_slices, resample
 
-__all__: list[str] = []
-
 # A typical real scan has this many voxels in its thumbnail, whose box is this much longer, to leave room for shifts.
 _VOXELS = 40**3
 _MARGIN = 1.15

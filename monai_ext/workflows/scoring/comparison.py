@@ -12,8 +12,6 @@ from monai_ext.workflows.scoring.realism import Realism
 from monai_ext.workflows.scoring.segmenter import Use
 from monai_ext.workflows.scoring.summaries import Summary
 
-__all__: list[str] = []
-
 
 @dataclass(frozen=True)
 class Comparison:

@@ -19,8 +19,6 @@ from monai_ext.workflows.scoring.fingerprints import Match, fingerprint, nearest
 from monai_ext.workflows.scoring.inputs import ENOUGH_SCANS, kept_real_voxels
 from monai_ext.workflows.scoring.summaries import Summary
 
-__all__: list[str] = []
-
 #: The tests, with the distances below which they find a copy if the real scans are too few to set those.
 FIXED_THRESHOLDS = {"aligned": 0.3, "fingerprint": 0.1}
 

@@ -12,8 +12,6 @@ from torch.nn.functional import normalize, one_hot
 
 from monai_ext.ops.memory import trim_heap
 
-__all__: list[str] = []
-
 METRICS = ("fid", "kid", "precision", "recall")
 
 _NEIGHBOURS = 3

@@ -11,8 +11,6 @@ from torch import Tensor, nn
 
 from monai_ext.workflows.scoring.slices import SLICE_SIZE
 
-__all__: list[str] = []
-
 _REVISIONS = {"facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056"}
 
 FeatureExtractor = Callable[[Tensor], Tensor]

@@ -15,8 +15,6 @@ from torch.nn.functional import normalize
 
 from monai_ext.workflows.scoring.slices import BACKGROUND, resample
 
-__all__: list[str] = []
-
 FLIPS = [axes for count in range(4) for axes in itertools.combinations(range(3), count)]
 _SIZE = 24
 # In standard deviations of the foreground's position. A filled box spans 3.46, so this stays inside the scan.

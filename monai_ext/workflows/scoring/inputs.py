@@ -21,8 +21,6 @@ from monai_ext.data.modality import is_ct
 from monai_ext.data.scan import Scan
 from monai_ext.workflows.sampling.files import find_samples
 
-__all__: list[str] = []
-
 logger = logging.getLogger(__name__)
 
 #: With fewer scans than this in a set, the figures say more about the choice of scans than about the model.

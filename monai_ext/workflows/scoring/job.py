@@ -28,8 +28,6 @@ from monai_ext.workflows.scoring.segmenter import measure_use
 from monai_ext.workflows.scoring.summaries import Summariser, typical_grids
 from monai_ext.workflows.scoring.verdict import left_out, verdict
 
-__all__ = ["score"]
-
 logger = logging.getLogger(__name__)
 
 _MOST_SLICES = 256

@@ -9,8 +9,6 @@ from statistics import median
 import numpy as np
 from torch import Tensor
 
-__all__: list[str] = []
-
 
 @dataclass(frozen=True)
 class LabelScore:

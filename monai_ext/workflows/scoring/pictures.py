@@ -14,8 +14,6 @@ from monai_ext.workflows.scoring.comparison import Comparison
 from monai_ext.workflows.scoring.slices import cut_slices
 from monai_ext.workflows.scoring.summaries import Summary, read_image
 
-__all__: list[str] = []
-
 _ANSWERS = {True: "A COPY", False: "no copy", None: "not checked"}
 _ROWS = 4
 _LONGEST_NAME = 50

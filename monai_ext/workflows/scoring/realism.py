@@ -12,8 +12,6 @@ from monai_ext.workflows.scoring.distributions import compare_sets
 from monai_ext.workflows.scoring.inputs import ENOUGH_SCANS
 from monai_ext.workflows.scoring.summaries import Summary, split_real
 
-__all__: list[str] = []
-
 _SIGNIFICANCE = 0.05
 
 

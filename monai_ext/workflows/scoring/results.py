@@ -15,8 +15,6 @@ from monai_ext.workflows.scoring.inputs import kept_real_voxels, modalities_of
 from monai_ext.workflows.scoring.realism import Figures, Realism
 from monai_ext.workflows.scoring.segmenter import DICE_KEYS, Use
 
-__all__: list[str] = []
-
 
 def as_document(comparisons: Sequence[Comparison], listed: Sequence[Scan]) -> dict[str, Any]:
     """Return each modality's scores, and above them their means and all copies. `listed` has every sample's scan."""

@@ -22,8 +22,6 @@ from monai_ext.data.io.datalist import label_map_path
 from monai_ext.data.io.label_maps import read_label_map
 from monai_ext.workflows.scoring.summaries import Summary, read_image, split_real
 
-__all__: list[str] = []
-
 DICE_KEYS = ("trained_on_real", "trained_on_samples", "samples_to_masks")
 
 _HELD_OUT_EVERY = 5

@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-__all__: list[str] = []
-
 #: The axis that is normal to each plane of an RAS volume.
 PLANES = {"axial": 2, "coronal": 1, "sagittal": 0}
 #: The pixels along each side of a slice.

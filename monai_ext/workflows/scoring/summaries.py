@@ -33,8 +33,6 @@ from monai_ext.workflows.scoring.inputs import kind_of
 from monai_ext.workflows.scoring.labels import median_by_label
 from monai_ext.workflows.scoring.slices import SLICE_SIZE, cut_slices
 
-__all__: list[str] = []
-
 
 @dataclass(frozen=True, eq=False)
 class Summary:

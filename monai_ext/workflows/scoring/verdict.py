@@ -13,8 +13,6 @@ from monai_ext.workflows.scoring.distributions import METRICS
 from monai_ext.workflows.scoring.inputs import ENOUGH_SCANS
 from monai_ext.workflows.scoring.realism import Figures
 
-__all__: list[str] = []
-
 _GRADES = {
     "none": "As far as these scans can show: they differ by no more than chance",
     "slight": "Nearly: they differ by less than real scans scatter, and by far less than blurred ones do",

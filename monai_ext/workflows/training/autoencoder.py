@@ -23,8 +23,6 @@ from monai_ext.workflows.batch.pipeline import on_main
 from monai_ext.workflows.batch.preflight import list_scans
 from monai_ext.workflows.training.presets import chosen_arguments, from_preset
 
-__all__ = ["build_autoencoder", "list_training_scans"]
-
 logger = logging.getLogger(__name__)
 
 # The constructor arguments that a runtime has too, each with the value by which the runtime asks for nothing.

@@ -15,8 +15,6 @@ from monai_ext.training.initialization import quick_start_controlnet
 from monai_ext.utils.arguments import flag
 from monai_ext.workflows.training.latents import TrainingLatents
 
-__all__ = ["build_controlnet"]
-
 
 def build_controlnet(
     latents: TrainingLatents,

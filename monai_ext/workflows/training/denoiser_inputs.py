@@ -16,8 +16,6 @@ from monai_ext.training.checkpoints import check_identity, checkpoint_path
 from monai_ext.utils.arguments import integer
 from monai_ext.workflows.training.latents import TrainingLatents
 
-__all__: list[str] = []
-
 logger = logging.getLogger(__name__)
 
 _USUAL_LATENT_CHANNELS = 4

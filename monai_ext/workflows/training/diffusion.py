@@ -36,8 +36,6 @@ from monai_ext.workflows.training.latents import TrainingLatents
 from monai_ext.workflows.training.presets import chosen_arguments
 from monai_ext.workflows.training.remembering import measure_prior, remember_scans
 
-__all__ = ["build_diffusion_model"]
-
 logger = logging.getLogger(__name__)
 
 

@@ -25,8 +25,6 @@ from monai_ext.training.diffusion import DiffusionTask
 from monai_ext.training.label_maps import check_training_labels
 from monai_ext.workflows.batch.preflight import list_scans, load_autoencoder, preprocessing_for
 
-__all__ = ["TrainingLatents"]
-
 logger = logging.getLogger(__name__)
 
 _MOST_EXAMPLES = 24

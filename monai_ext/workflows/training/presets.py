@@ -10,8 +10,6 @@ from monai_ext.diffusion.definitions import MAISI_DENOISER
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.networks.weights.infer_config import IMAGE_CONFIG
 
-__all__ = ["from_preset"]
-
 PRESETS: dict[str, partial] = {
     "maisi_autoencoder": partial(AutoencoderKlMaisi, **IMAGE_CONFIG),
     "small_autoencoder": partial(
