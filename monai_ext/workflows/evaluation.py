@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import os
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -16,12 +15,13 @@ from torch.nn.functional import interpolate
 
 from monai_ext.data.errors import ScanError
 from monai_ext.data.io.datalist import section_name
-from monai_ext.data.io.discovery import Inputs
 from monai_ext.data.modality import is_ct
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.geometry import Geometry
 from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.runtime.runtime import Runtime, is_finite
+from monai_ext.settings.batch import EvaluateSettings
+from monai_ext.settings.functions import job
 from monai_ext.utils.files import printable
 from monai_ext.utils.pictures import draw, error_planes, image_planes, save_picture
 from monai_ext.utils.status import changing_files
@@ -47,16 +47,9 @@ _MEMORY_FACTOR = 3
 _ERROR_LIMIT = 0.2  # of the intensity range: where the error map's colours are full
 
 
+@job(EvaluateSettings, "inputs", "weights", "output_dir")
 def evaluate(
-    inputs: Inputs,
-    weights: str | os.PathLike,
-    output_dir: str | os.PathLike,
-    *,
-    modality: str | None = None,
-    dataset_dir: str | os.PathLike | None = None,
-    section: str | None = None,
-    preprocessing: Preprocessing | None = None,
-    runtime: Runtime | None = None,
+    settings: EvaluateSettings, *, preprocessing: Preprocessing | None = None, runtime: Runtime | None = None
 ) -> list[dict[str, Any]]:
     """
     Write `output_dir/evaluation/metrics.csv`, with a row and a picture for each scan or contrast. Returns the rows.
@@ -66,24 +59,15 @@ def evaluate(
     units. The columns that begin with `trilinear_` are for trilinear resampling, down and up by the
     autoencoder's own factor.
 
-    Args:
-        inputs: files, folders and datalists.
-        weights: the autoencoder, as `from_pretrained` takes it.
-        output_dir: gets the folder `evaluation`.
-        modality: for every scan whose datalist entry names none.
-        dataset_dir: the folder that a datalist's relative paths start from; by default the datalist's own.
-        section: the datalist's section to use, or `"all"`. By default `"validation"`, or else `"test"`, or else all.
-        preprocessing: by default ``Preprocessing()``.
-        runtime: how to run the network; by default ``Runtime()``.
-
     Raises:
         FailedInputsError: some scans couldn't be evaluated. All others are in the table.
     """
     runtime = runtime or Runtime()
     layout = runtime.layout
-    folder = Path(output_dir).expanduser() / "evaluation"
-    scans = _select(on_main(layout, partial(list_scans, inputs, modality, dataset_dir)), section)
-    vae = load_autoencoder(runtime, weights)
+    folder = Path(settings.output_dir).expanduser() / "evaluation"
+    listing = partial(list_scans, settings.inputs, settings.modality, settings.dataset_dir)
+    scans = _select(on_main(layout, listing), settings.section)
+    vae = load_autoencoder(runtime, settings.weights)
     preprocessing = preprocessing_for(vae, preprocessing, scans)
     check_budget(runtime, vae, "reconstruct", image_shapes(preprocessing, scans))
     names = [_contrast_names(scan) for scan in scans]

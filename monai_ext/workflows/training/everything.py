@@ -170,7 +170,7 @@ def _next_commands(scans: Sequence[Scan], settings: Mapping[str, Any], weights: 
         run / "samples",
     ]
     listing = _among(settings, ListingSettings.declared())
-    flags = [word for name, value in listing.items() for word in (f"--{name.replace('_', '-')}", value)]
+    flags = [word for name, value in listing.items() if value for word in (f"--{name.replace('_', '-')}", value)]
     score = ["score", run / "samples", "--real", *ensure_tuple(settings["datalist"]), *flags, "--output", run / "score"]
     return [shlex.join(["monai-ext", *map(str, words)]) for words in (sample, score)]
 
