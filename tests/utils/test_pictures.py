@@ -40,8 +40,8 @@ def test_the_letters_agree_with_the_affine(codes, tmp_path, monkeypatch):
     assert "".join(nib.aff2axcodes(affine)) == codes
     world = nib.affines.apply_affine(affine, np.moveaxis(np.indices((32, 32, 32)), 0, -1))
     bright = (world[..., 0] > 12) & (world[..., 1] > 12)
-    nib.save(nib.Nifti1Image(np.where(bright, 1000, -1000).astype(np.int16), affine), tmp_path / "scan.nii")
-    image = Preprocessing()(find_scans(tmp_path / "scan.nii", "ct")[0])[0]
+    nib.save(nib.Nifti1Image(np.where(bright, 1000, 0).astype(np.int16), affine), tmp_path / "scan.nii")
+    image = Preprocessing()(find_scans(tmp_path / "scan.nii", "mr")[0])[0]
 
     letters, write = [], ImageDraw.ImageDraw.text
     monkeypatch.setattr(ImageDraw.ImageDraw, "text", lambda *args: letters.append(args[1:3]) or write(*args))

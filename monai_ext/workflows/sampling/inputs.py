@@ -220,6 +220,7 @@ def _needs_body(mask: LabelMap, request: SampleRequest, models: Models, conditio
     if controlnet is None or BODY_LABEL in mask.present() or not any(map(is_ct, conditioning.drawn)):
         return False
     is_erased = BODY_LABEL in controlnet.labels and erases(request, models) and request.inpaint is None
+    is_erased &= bool(mask.labels.any())  # An empty mask is refused as such.
     return is_erased or controlnet.data.get("fill_body", False)
 
 
