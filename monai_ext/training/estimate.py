@@ -13,7 +13,7 @@ import torch
 _WORK_PER_LEVEL = 3.5
 _OPERATIONS = 6  # a multiplication and an addition, forwards and twice backwards
 _SHARE_OF_PEAK = 0.45
-_PROBE = 512
+_PROBE_SECONDS = 2e-3
 
 
 def describe_training(
@@ -34,12 +34,14 @@ def describe_training(
 
 @cache
 def _operations_per_second(device: torch.device) -> float:
-    """The best of a few matrix products."""
-    length, dtype = (8 * _PROBE, torch.float16) if device.type == "cuda" else (_PROBE, torch.float32)
-    matrix = torch.ones(length, length, dtype=dtype, device=device)
-    best = math.inf
-    for _ in range(4):
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        best = min(best, time.perf_counter() - start)
+    """The best of a few matrix products, which grow until they take long enough to be timed."""
+    for length in (128, 256, 512, 1024, 2048, 4096):
+        matrix = torch.ones(length, length, dtype=torch.float16 if device.type == "cuda" else None, device=device)
+        best = math.inf
+        for _ in range(4):
+            start = time.perf_counter()
+            (matrix @ matrix)[0, 0].item()
+            best = min(best, time.perf_counter() - start)
+        if best > _PROBE_SECONDS:
+            break
     return 2 * length**3 / best
