@@ -64,7 +64,8 @@ def operator_results(backend: GpuBackend, rounded_to: torch.dtype, channels: int
     yield "norm_sums", backend.norm_sums_(x, grad, norm)
     backend.norm_backward_(x, grad, norm, draw(2, channels), draw(2, channels))
     yield "norm_backward", grad
-    grad = volume(2, 3, 7)
+    grad = volume(2, 3, 7).copy_(x)
+    x.mul_(8)  # A fault in the slope shows only if x is large, and the gradient follows it.
     for of_norm in backend.norm_backward_whole_(x, grad, norm, stage.groups):
         assert of_norm is not None
         yield "norm_terms", of_norm

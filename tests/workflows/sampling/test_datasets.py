@@ -243,10 +243,10 @@ def test_the_controlnet_sees_the_filled_body_and_the_written_mask_stays_the_user
 def test_an_interrupted_run_lists_what_it_has_drawn(draw, monkeypatch):
     save = Image.Image.save
 
-    def interrupt(picture, path):
+    def interrupt(picture, path, **options):
         if "s2" in path.parts:
             raise KeyboardInterrupt
-        save(picture, path)
+        save(picture, path, **options)
 
     write("masks/s3/seg.nii.gz")
     monkeypatch.setattr(Image.Image, "save", interrupt)

@@ -182,7 +182,7 @@ def test_a_failed_write_leaves_the_earlier_sample_in_place(tmp_path, monkeypatch
     run(MODEL, tmp_path, inference_steps=1)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
 
-    def fill_disk(*_):
+    def fill_disk(*_, **__):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(Image.Image, "save", fill_disk)
@@ -270,11 +270,11 @@ def test_a_denoiser_that_runs_out_of_memory_says_what_to_change(tmp_path, monkey
 def test_a_job_that_starts_in_the_same_folder_costs_no_scan(tmp_path, monkeypatch):
     save = Image.Image.save
 
-    def start_another_job(picture, path):
+    def start_another_job(picture, path, **options):
         monkeypatch.setattr(Image.Image, "save", save)
         run(MODEL, tmp_path, seed=1, inference_steps=1)
         assert not list(tmp_path.glob(".partial-*"))
-        save(picture, path)
+        save(picture, path, **options)
 
     monkeypatch.setattr(Image.Image, "save", start_another_job)
     run(MODEL, tmp_path, inference_steps=1)
