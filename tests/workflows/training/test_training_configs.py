@@ -194,7 +194,7 @@ def test_both_models_learn_from_the_command_line(processes, datalist, tmp_path):
     # A denoiser that ignores its input is left with at least the mean size of the noise, 0.8.
     assert tiny.curve(tmp_path, "diffusion", "validation_loss")[-1] < 0.75
     first, second = (nib.load(path).get_fdata() for path in sorted((tmp_path / "samples").glob("*.nii.gz")))
-    assert first.shape == (32, 32, 32)
+    assert first.shape == (21, 21, 32)  # the CT of 32×32×64 mm, at the median spacing of 1.5×1.5×2 mm
     assert not np.allclose(first, second)
 
 
