@@ -104,9 +104,10 @@ def test_contrasts_are_trained_on_alone_or_together(channels, contrasts, tmp_pat
 def test_the_preprocessing_keys_and_contrasts_reach_the_diffusion_model(contrasts, tmp_path):
     keys = {"datalist": contrasts[0], "output_dir": tmp_path, "intensity_range": [0, 1000], "pad_to": 40}
     patch = start("train+tiny", **keys, patch_size=40, augmentation=[]).parser.get_parsed_content("dataset")[1]["image"]
-    torch.testing.assert_close(patch, torch.nn.functional.pad(2 * contrasts[1][1] - 1, (0, 8) * 3))
+    torch.testing.assert_close(patch, torch.nn.functional.pad((2 * contrasts[1][1] - 1).clamp(0, 1), (0, 8) * 3))
 
     keys |= {"denoiser::in_channels": 8, "denoiser::out_channels": 8, "weights": FIXTURES / "autoencoder_v1"}
     config = json.loads((run_here("train_diffusion+tiny", max_steps=1, **keys) / "config.json").read_text())
-    assert (config["intensity_range"], config["example"]["size"]) == ([0, 1000], [40, 40, 40])
+    assert (config["intensity_range"], config["example"]["size"]) == ([0, 1000], [32, 32, 32])
+    assert config["data"]["pad_to"] == 40
     assert config["example"]["modality"] == "ct, ct_contrast"

@@ -34,6 +34,7 @@ def open_with_monai(path, key):
 @pytest.mark.slow
 def test_the_three_exports_give_the_same_scan_in_monais_classes(tmp_path):
     model = diffusion_model()
+    model.example = {"modality": "ct"}
     vae = tiny.AUTOENCODER(num_res_blocks=[0, 1, 1], norm_eps=1e-3)
     vae.save_pretrained(tmp_path / "autoencoder")
     model.save_pretrained(tmp_path / "diffusion")

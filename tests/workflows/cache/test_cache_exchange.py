@@ -207,7 +207,7 @@ def test_an_imported_cache_takes_scans_on_nvidias_grid(window, recorded, tmp_pat
 
     scan = write_scan(tmp_path / "b.nii")
     with pytest.raises(CacheError, match="--grid maisi --window maisi") as refusal:
-        encode(scan, tmp_path)
+        encode(scan, tmp_path, preprocessing=Preprocessing(grid="pad"))
     assert "--replace" not in str(refusal.value)
     on_their_grid = partial(encode, scan, tmp_path, preprocessing=Preprocessing(grid="maisi"))
     assert on_their_grid(runtime=Runtime(window=window)) == ["encoded"]

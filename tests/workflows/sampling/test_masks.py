@@ -65,6 +65,9 @@ def test_the_scan_equals_monais_loop_and_lies_on_the_grid_of_the_mask(codes, gui
 @pytest.mark.slow
 def test_a_metatensor_does_as_well_as_a_file_and_the_background_can_stay(models, tmp_path, caplog):
     draw, lesion = partial(generate, **models[2]), np.where(LABELS == 6, 7, 0).astype(np.uint8)
+    with pytest.raises(ValueError, match="neither the label 200 nor a CT"):
+        draw(mask=write(tmp_path / "bare.nii", lesion))
+    lesion[0, 0, 0] = 200
     [cleared] = draw(mask=write(tmp_path / "labels.nii", lesion))
     assert "never seen the labels [7]" in caplog.text
     assert "--keep-background" in caplog.text

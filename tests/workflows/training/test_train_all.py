@@ -213,7 +213,7 @@ def test_samples_fit_given_and_new_label_maps(tmp_path):
 
     def dice(scan, labels):
         is_bright = scan[0].numpy() > 500  # The background is near 0, and the ball near 1000.
-        return 2 * np.sum(is_bright & (labels > 0)) / (is_bright.sum() + np.sum(labels > 0))
+        return 2 * np.sum(is_bright & (labels > 0)) / max(is_bright.sum() + np.sum(labels > 0), 1)
 
     unseen = pair(1000, SHAPES[0])[1]
     given = generate(None, run, mask=write_scan(tmp_path / "unseen.nii", unseen, np.eye(4)), count=4)
