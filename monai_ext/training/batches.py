@@ -11,6 +11,7 @@ import copy
 import math
 import os
 import signal
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -71,8 +72,9 @@ class ResumableLoader(DataLoader):
     """
     A data loader with which a trainer resumes exactly, because it can start at any batch.
 
-    Every example comes up in every epoch. A batch holds examples of one shape, and is filled up with repeats. A trainer
-    divides the batches among its replicas. Iterating over the loader yourself gives one epoch, collated as in MONAI.
+    A batch holds examples of one shape, and is filled up with repeats. So that all examples are seen equally often, a
+    shuffled epoch now and then takes another batch in place of one of a rare shape. A trainer divides the batches among
+    its replicas. Iterating over the loader yourself gives one epoch, collated as in MONAI.
 
     Args:
         dataset: gives dicts with an `image`, or lists of them. If their sizes differ, it must list them in `shapes`.
@@ -184,6 +186,7 @@ class _NumberedBatches(Dataset):
         self.seed = seed
         shapes = examples if shape_keys(examples) is not None else SimpleNamespace(shapes=[()] * len(examples))
         self._sampler = ShapeBatchSampler(shapes, batch_size, shuffle, derive_seed(seed), num_replicas=1, rank=0)
+        self._chances = _chances(shape_keys(shapes) or [], batch_size)
         self._order = list(self._sampler)
         self.per_epoch = len(self._order)
 
@@ -192,10 +195,20 @@ class _NumberedBatches(Dataset):
         if epoch != self._sampler.epoch:
             self._sampler.set_epoch(epoch)
             self._order = list(self._sampler)
+        dice = np.random.default_rng(derive_seed(self.seed, number, 3))
+        while self._sampler.shuffle and dice.random() >= self._chances[self._order[position][0]]:
+            position = int(dice.integers(self.per_epoch))
         indices = np.resize(self._order[position], self.batch_size).tolist()
         _seed(self.examples, derive_seed(self.seed, number, 0))
         items = [item for index in indices for item in as_items(self.examples[index], f"item {index}")]
         return items, derive_seed(self.seed, number, 1)
+
+
+def _chances(shapes: Sequence[tuple[int, ...]], batch_size: int) -> np.ndarray:
+    """How likely each example's batch is to be kept. A model would learn by heart the scans that are often repeated."""
+    counts = Counter(shapes)
+    filled = np.array([counts[shape] / math.ceil(counts[shape] / batch_size) for shape in shapes])
+    return filled / filled.max()
 
 
 def _with_labels_as_bytes(batch: Batch) -> Batch:

@@ -40,6 +40,7 @@ from monai_ext.workflows.training.denoiser_inputs import fields_of
 from monai_ext.workflows.training.jobs import run_training
 from monai_ext.workflows.training.plans import DOWNSAMPLING, plan_autoencoder, plan_diffusion
 from monai_ext.workflows.training.presets import from_preset
+from monai_ext.workflows.training.split import split_folders
 
 logger = logging.getLogger(__name__)
 
@@ -75,20 +76,24 @@ def run_all(training: type[WholeTraining], given: Mapping[str, Any]) -> Path:
     with_labels = on_main(runtime.layout, partial(_check_for_diffusion, scans, settings, run))
 
     weights = _trained_autoencoder(settings, run)
-    for_autoencoder = _among(given, AutoencoderTraining.keys())
-    unused = sorted(for_autoencoder.keys() - DiffusionTraining.keys().keys())
+    unused = sorted(_among(given, AutoencoderTraining.keys()).keys() - DiffusionTraining.keys().keys())
     if unused and weights not in (None, run):
         raise ValueError(f"{unused[0]} is for the autoencoder's training, but that is given. Leave it out.")
+    if split := on_main(runtime.layout, partial(split_folders, scans, run)):
+        given["datalist"] = settings["datalist"] = split
+        scans = list_scans(split, None, None)
+
     if weights is None:
         plan = plan_autoencoder(scans, preprocessing, None, run, runtime, settings.get("small", False))
         _announce(scans, plan.preprocess(preprocessing, scans), DOWNSAMPLING[plan.is_small], settings, runtime)
-        run_training(AutoencoderTraining, for_autoencoder)
+        run_training(AutoencoderTraining, _among(given, AutoencoderTraining.keys()))
     else:
         vae = load_autoencoder(runtime, weights)
-        if "diffusion_weights" in settings and not stored_settings(run / "cache"):
-            denoiser = find_model(settings["diffusion_weights"], "diffusion")
-            preprocessing = as_for_denoiser(preprocessing, read_config(denoiser))
-        _announce(scans, preprocessing_for(vae, preprocessing, scans), vae.downsampling, settings, runtime)
+        if not stored_settings(run / "cache"):  # With one, the next line about the plan is the training's own.
+            if "diffusion_weights" in settings:
+                denoiser = find_model(settings["diffusion_weights"], "diffusion")
+                preprocessing = as_for_denoiser(preprocessing, read_config(denoiser))
+            _announce(scans, preprocessing_for(vae, preprocessing, scans), vae.downsampling, settings, runtime)
 
     encoding = {**listing, **_among(settings, ["flips"]), "preprocessing": preprocessing, "runtime": runtime}
     encode(given["datalist"], weights or run, run / "cache", **encoding)
@@ -160,15 +165,8 @@ def _next_commands(scans: Sequence[Scan], settings: Mapping[str, Any], weights: 
     training = [scan for scan in scans if "training" in scan.sections]
     given = training[0].paths[: read_config(run / "diffusion").get("given_contrasts", 0)]
     what = ["--given", *given] if given else ["--count", len(training)]
-    sample = [
-        "sample",
-        "--model",
-        run,
-        *(["--weights", weights] if weights else []),
-        *what,
-        "--output",
-        run / "samples",
-    ]
+    autoencoder = ["--weights", weights] if weights else []
+    sample = ["sample", "--model", run, *autoencoder, *what, "--output", run / "samples"]
     listing = _among(settings, ListingSettings.declared())
     flags = [word for name, value in listing.items() if value for word in (f"--{name.replace('_', '-')}", value)]
     score = ["score", run / "samples", "--real", *ensure_tuple(settings["datalist"]), *flags, "--output", run / "score"]

@@ -11,10 +11,13 @@ import torch
 
 from monai_ext.cli import main
 from monai_ext.data import LatentCache, Preprocessing
+from monai_ext.data.io.discovery import find_scans
 from monai_ext.data.record import varied_grid
 from monai_ext.diffusion import DiffusionModel
+from monai_ext.training import ResumableLoader
 from monai_ext.workflows import Runtime, generate, list_training_scans, sample, train_all, train_diffusion
 from monai_ext.workflows.training.plans import plan_autoencoder, plan_diffusion
+from monai_ext.workflows.training.split import split_folders
 from tests.scans import write_json, write_scan
 from tests.workflows import tiny
 from tests.workflows.configs import FIXTURES, TINY
@@ -124,6 +127,34 @@ def test_with_given_weights_and_conditions_the_printed_command_draws_a_set(study
         entry["age"] for entry in json.loads((tmp_path / "my run/samples/datalist.json").read_text())["training"]
     ] == [41, 41]
     assert score[:6] == ["score", draw[-1], "--real", str(words[0]), "--modality", "t1"]
+
+
+def test_labelled_folders_are_split_for_score_and_no_scan_changes_sides(tmp_path, capsys):
+    study, run = write_study(tmp_path / "study", 25), tmp_path / "run"
+    flags = f"--output {run} --weights {FIXTURES / 'autoencoder_v1'} --modality t1 --config {TINY} --max-steps 1"
+    assert main(["train", "all", str(study), *flags.split()]) == 0
+    assert shlex.split(capsys.readouterr().out.splitlines()[-1])[3:5] == ["--real", str(run / "split.json")]
+
+    def held_out(scans):
+        return {scan.path.name for scan in scans if "training" not in scan.sections}
+
+    before = held_out(find_scans(run / "split.json"))
+    assert 2 <= len(before) <= 9
+    assert held_out(entry.scan for entry in LatentCache(run / "cache").entries().values()) == before
+    grown = write_study(tmp_path / "moved", 27)
+    after = held_out(find_scans(split_folders(find_scans(grown, "t1"), run)))
+    assert after - {"patient25.nii.gz", "patient26.nii.gz"} == before
+    assert split_folders(find_scans(run / "split.json"), tmp_path / "other") is None
+
+
+def test_a_scan_of_a_rare_size_is_seen_no_more_often_than_others():
+    class Scans(list):
+        shapes = [(2,)] * 8 + [(3,)] * 5 + [(4,)]
+
+    scans = Scans({"image": torch.full(shape, number)} for number, shape in enumerate(Scans.shapes))
+    loader = ResumableLoader(scans, batch_size=4)
+    seen = torch.cat([batch["image"][:, 0] for _ in range(300) for batch in loader]).long().bincount()
+    np.testing.assert_allclose(seen / seen.sum(), 1 / 14, rtol=0.25)  # With repeats alone, the last has 1 / 5.
 
 
 def test_scans_of_which_only_some_have_labels_are_refused_before_any_work(study, tmp_path):
