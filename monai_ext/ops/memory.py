@@ -16,10 +16,9 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
-_SPARE_BYTES = 1 << 29
 
-reuses_pages: ContextVar[bool] = ContextVar("reuses_pages", default=False)
-"""Whether large tensors leave their pages to the next. Fresh ones can take longer than the stage that fills them."""
+spare_bytes: ContextVar[int] = ContextVar("spare_bytes", default=0)
+"""How much of dead tensors' pages is kept for the next. Fresh ones can take longer than the stage that fills them."""
 _spare: list[mmap.mmap] = []
 
 
@@ -64,7 +63,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, outer:
 
     On Linux a large one is mapped directly. Huge pages make its first write five times cheaper, and its memory goes
     back to the system when it dies instead of fragmenting the heap, which makes the peak predictable. Only
-    under `reuses_pages` is some of it kept, until a large tensor is made outside.
+    with `spare_bytes` is some of it kept, until a large tensor is made outside.
     """
     size = math.prod(shape) * dtype.itemsize
     if size >= _HUGE_PAGE and device.type == "cpu" and hasattr(mmap, "MADV_HUGEPAGE"):
@@ -74,7 +73,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, outer:
 
 
 def _pages(size: int) -> mmap.mmap | memoryview:
-    if not reuses_pages.get():
+    if not spare_bytes.get():
         _spare.clear()
     try:  # The nearest in size, and rather one that is larger.
         pages = min(_spare, key=lambda spare: max(len(spare) - size, 4 * (size - len(spare))))
@@ -82,17 +81,17 @@ def _pages(size: int) -> mmap.mmap | memoryview:
     except ValueError:  # There is none, or another thread has taken it.
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         pages.madvise(mmap.MADV_HUGEPAGE)
-    if not reuses_pages.get():
+    if not spare_bytes.get():
         return pages
     if not size <= len(pages) <= 2 * size:
         pages.resize(size)
     view = memoryview(pages)[:size]
-    weakref.finalize(view, _keep, pages).atexit = False
+    weakref.finalize(view, _keep, pages, spare_bytes.get()).atexit = False
     return view
 
 
-def _keep(pages: mmap.mmap) -> None:
-    if len(pages) + sum(map(len, _spare)) <= _SPARE_BYTES:
+def _keep(pages: mmap.mmap, most: int) -> None:
+    if len(pages) + sum(map(len, _spare)) <= most:
         _spare.append(pages)
 
 
