@@ -90,6 +90,14 @@ class AcceleratedEmbedding(AcceleratedBlock):
         return run_in_slabs(lambda slab: compute(prepare(slab)), block.nodes, weights, x)
 
 
+class AcceleratedProjection(AcceleratedBlock):
+    """A 1×1×1 convolution at a ControlNet's end. Only in float32 on a CPU is the engine faster than PyTorch there."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        gains = x.is_cpu and x.dtype == torch.float32
+        return super().forward(x) if gains else super(AcceleratedBlock, self).forward(x)
+
+
 class ContiguousInput(Mixin):
     """Mixed into attention and transformer blocks, which stay modules: their norms are small, and cost less that way.
 

@@ -19,6 +19,7 @@ from monai_ext.execution.single_block import constant_weights
 from monai_ext.networks.accelerated_blocks import (
     AcceleratedBlock,
     AcceleratedEmbedding,
+    AcceleratedProjection,
     ContiguousInput,
     DirectRearrange,
     FlashAttention,
@@ -156,6 +157,10 @@ def _accelerate(module: nn.Module) -> None:
         for name, cls in (("conv_in", Convolution), ("out", nn.Sequential)):
             if plain_class(children(module).get(name)) is cls:
                 _accelerate_block(children(module)[name], AcceleratedBlock)
+        for part in filter(None, map(children(module).get, _PARTS_OF_CONTROLNETS)):
+            for layer in part if isinstance(part, nn.ModuleList) else [part]:
+                if plain_class(layer) in (Convolution, nn.Conv3d):
+                    add_mixin(layer, AcceleratedProjection)
     for child in module.children():
         _accelerate(child)
 

@@ -62,10 +62,10 @@ def operators(work):
 
 
 def is_on_the_engine(network):
-    """Whether none of its 3×3×3 convolutions is called as a module."""
+    """Whether none of its convolutions is called as a module."""
     with mock.patch("torch.nn.functional.conv3d", wraps=torch.conv3d) as conv, torch.no_grad():
         predict(network, X[:1, :, :2, :2, :2])
-    return all(call.args[1].shape[2] == 1 for call in conv.call_args_list)
+    return not conv.called
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -51,9 +51,10 @@ def lowers(*classes: type) -> Callable[[Describe], Describe]:
     return enter
 
 
-@lowers(Convolution, MaisiConvolution)
+@lowers(Convolution, MaisiConvolution, nn.Conv3d)
 def _convolution(block: Lowering) -> None:
-    block.stage(SAME, "")
+    layer = block.layer("conv") or block.module
+    block.stage(POINT if set(getattr(layer, "kernel_size", ())) == {1} else SAME, "")
 
 
 @lowers(SpatialAttentionBlock, MaisiAttentionBlock)

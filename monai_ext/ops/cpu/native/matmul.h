@@ -35,6 +35,7 @@ struct Product {
     Upcoming upcoming{right.data, 0};
 
     void run() const {
+        if (!TRANSPOSED && !accumulate && depth == LANES && columns == LANES) return multiply_by_square();
         Index passes = ceil_div(rows, ROWS), pace = std::min(ceil_div(upcoming.floats * 4, passes * depth), CACHE_LINE);
         for (Index pass = 0, row = 0; pass < passes; pass++) {
             // The last two passes share their rows, because a pass with very few can't keep the processor busy.
@@ -45,6 +46,21 @@ struct Product {
     }
 
 private:
+    // The whole right factor stays in registers. Its few rows would not pay for setting up a pass.
+    void multiply_by_square() const {
+        Vector factors[LANES];
+        for (Index i = 0; i < LANES; i++) factors[i] = load(right.data + i * LANES);
+        const float* from = left.data;
+        float* to = out.data;
+        Index count = rows, next_from = left.pitch, next_to = out.pitch;
+        for (Index row = 0; row < count; row++, from += next_from, to += next_to) {
+            Vector even = from[0] * factors[0], odd = from[1] * factors[1];
+            UNROLL for (Index i = 2; i < LANES; i += 2)
+                even += from[i] * factors[i], odd += from[i + 1] * factors[i + 1];
+            store(to, even + odd);
+        }
+    }
+
     template <int R, int V>
     INLINE void choose(Index count, Index row, Index fetched, Index pace) const {
         if constexpr (R > 1)
