@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from monai.engines import Evaluator
 from monai.losses import PatchAdversarialLoss
 from PIL import Image
 from torch import nn
@@ -23,7 +22,6 @@ from monai_ext.data.datasets.patches import RandomPatches
 from monai_ext.data.record import preprocessing_record
 from monai_ext.networks.weights.loading import Autoencoder
 from monai_ext.runtime.runtime import Runtime
-from monai_ext.settings.training import TrainerSettings
 from monai_ext.training.task import Item, TrainingTask
 from monai_ext.training.trainer import ResumableTrainer
 from monai_ext.utils.arguments import amount, integer
@@ -96,7 +94,7 @@ class AutoencoderTrainer(ResumableTrainer):
         losses: the terms of the loss. By default they are L1 and KL alone.
         discriminator: the network that `losses.discriminator` builds, if the adversarial loss has a weight.
         discriminator_optimizer: the optimiser of `discriminator`.
-        options: the settings of the loop, such as `max_steps`, as the training's config has them.
+        options: `evaluator`, `train_handlers`, `epoch_length`, and the config's settings, such as `max_steps`.
 
     Example:
         >>> from monai_ext.training import ResumableLoader
@@ -120,36 +118,19 @@ class AutoencoderTrainer(ResumableTrainer):
         losses: AutoencoderLosses | None = None,
         discriminator: nn.Module | None = None,
         discriminator_optimizer: Optimizer | None = None,
-        epoch_length: int | None = None,
-        evaluator: Evaluator | None = None,
-        train_handlers: Sequence[Any] = (),
-        plan: Any = None,
         **options: Any,
     ) -> None:
-        settings = TrainerSettings(**options)
         losses = losses or AutoencoderLosses()
         _apply_split(check_autoencoder(network), runtime)
-        if settings.gradient_checkpointing:
-            network.enable_gradient_checkpointing()
         optimizers = {AutoencoderTask.name: optimizer}
         if losses.adversarial_weight:
             if discriminator is None or discriminator_optimizer is None:
                 raise ValueError("The adversarial loss needs a discriminator and a discriminator_optimizer.")
             optimizers["discriminator"] = discriminator_optimizer
         recipe = AutoencoderTask(network, losses, discriminator if losses.adversarial_weight else None)
-        super().__init__(
-            recipe,
-            optimizers,
-            train_data_loader,
-            output_dir,
-            runtime,
-            settings,
-            epoch_length,
-            evaluator,
-            train_handlers,
-            plan,
-        )
-        self.network = network
+        super().__init__(recipe, optimizers, train_data_loader, output_dir, runtime, **options)
+        if self.settings.gradient_checkpointing:
+            network.enable_gradient_checkpointing()
         dataset = getattr(train_data_loader, "dataset", None)
         if isinstance(dataset, RandomPatches):
             if runtime.layout.is_main:
@@ -245,9 +226,6 @@ class AutoencoderTask(TrainingTask):
             "reconstruction": image_planes(self.autoencoder.decode(mu)[0]),
         }
         return draw(rows, image.shape[1:], item.get("spacing", [1, 1, 1]))
-
-    def export(self, folder: Path) -> None:
-        self.autoencoder.save_pretrained(folder)
 
     @property
     def _device(self) -> torch.device:

@@ -58,7 +58,7 @@ class Checkpointing:
         trainer = self._trainer
         if self.progress is Progress.UNSAVED or not self._folder.latest.is_after(trainer.state.iteration):
             with trainer.averaged():
-                self._folder.latest.save(trainer.recipe.export, trainer.state.iteration)
+                self._folder.latest.save(trainer.recipe.model_to_save, trainer.state.iteration)
 
     def _write(self, validating_at: str | None) -> None:
         """`validating_at` names the event whose validation is to come."""
@@ -110,7 +110,7 @@ class BestModel:
         if is_best:
             state.best_metric = loss
             if trainer.runtime.layout.is_main:
-                self._folder.best.save(trainer.recipe.export, state.iteration)
+                self._folder.best.save(trainer.recipe.model_to_save, state.iteration)
 
 
 def _shapes(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Size]:

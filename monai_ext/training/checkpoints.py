@@ -24,8 +24,6 @@ _UNLISTED_PARTS: dict[str, Any] = {
 }
 #: The `start` of a network that was given no weights. Any other has the id of those.
 SCRATCH = "scratch"
-# The keys of an identity that hold the id of another model, each with the name of that model's folder.
-_PARTNERS = {"autoencoder": "autoencoder", "diffusion_weights": "diffusion"}
 
 
 def checkpoint_path(output_dir: str | os.PathLike, name: str) -> Path:
@@ -68,8 +66,9 @@ def check_identity(path: Path, saved: Mapping[str, Any], identity: Mapping[str, 
     for key, before in saved.items():
         now = identity.get(key)
         if now != before:
-            kept = where_kept(path.parents[1] / _PARTNERS[key], before) if key in _PARTNERS else ""
+            kept = where_kept(path.parents[1] / key, before)  # The key of another model's id is named after that model.
             raise ValueError(
                 f"{path} is of a run with {key}={before!r}, so it can't be resumed with {key}={now!r}.{kept} "
-                "Choose another output_dir, or delete the file to start afresh."
+                "To resume it, give what it began with, also any weights that it fine-tunes. For a new run, choose "
+                "another output_dir."
             )

@@ -6,12 +6,10 @@ import logging
 import os
 from collections.abc import Iterable, Sequence
 from functools import partial
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
-from monai.engines import Evaluator
 from PIL import Image
 from torch.nn.functional import adaptive_max_pool3d, l1_loss
 from torch.optim import Optimizer
@@ -46,7 +44,7 @@ class ControlNetTrainer(ResumableTrainer):
         train_data_loader: gives items as `LatentDataset(scale=False, transform=LoadAlignedLabeld())` does.
         loss: compares the prediction with its target, voxel by voxel. By default it is L1.
         decode: turns a latent into an image, for the pictures.
-        options: the settings of the loop, such as `max_steps`, as the training's config has them.
+        options: `evaluator`, `train_handlers`, `epoch_length`, and the config's settings, such as `max_steps`.
 
     Example:
         >>> import torch
@@ -61,6 +59,8 @@ class ControlNetTrainer(ResumableTrainer):
         >>> folder = ControlNetTrainer(controlnet, model, optimizer, loader, "run", latents.runtime, max_steps=1).run()
     """
 
+    settings_class = ControlNetTrainerSettings
+
     def __init__(
         self,
         controlnet: ControlNetModel,
@@ -72,35 +72,16 @@ class ControlNetTrainer(ResumableTrainer):
         *,
         loss: Loss | None = None,
         decode: Decode | None = None,
-        epoch_length: int | None = None,
-        evaluator: Evaluator | None = None,
-        train_handlers: Sequence[Any] = (),
-        plan: Any = None,
         **options: Any,
     ) -> None:
-        settings = ControlNetTrainerSettings(**options)
-        labels = settings.weighted_loss_label if settings.weighted_loss > 1 else []
         loss = loss or partial(l1_loss, reduction="none")
-        if labels and loss(torch.zeros(1, 1, 2, 2, 2), torch.ones(1, 1, 2, 2, 2)).ndim == 0:
+        task = self._task = ControlNetTask(controlnet, diffusion_model, loss, decode)
+        super().__init__(task, {task.name: optimizer}, train_data_loader, output_dir, runtime, **options)
+        if task.weighted_labels and loss(torch.zeros(1, 1, 2, 2, 2), torch.ones(1, 1, 2, 2, 2)).ndim == 0:
             raise ValueError("weighted_loss_label needs the loss of each voxel. Give the loss reduction='none'.")
-        if settings.gradient_checkpointing:
+        if self.settings.gradient_checkpointing:
             enable_gradient_checkpointing(controlnet.network)
             enable_gradient_checkpointing(diffusion_model.denoiser)  # The gradients pass through its way up.
-        self._task = ControlNetTask(
-            controlnet, diffusion_model, loss, labels, settings.weighted_loss, decode, settings.contrastive_weight
-        )
-        super().__init__(
-            self._task,
-            {self._task.name: optimizer},
-            train_data_loader,
-            output_dir,
-            runtime,
-            settings,
-            epoch_length,
-            evaluator,
-            train_handlers,
-            plan,
-        )
         self.controlnet = controlnet
         self.network = controlnet.network
         use_unscaled_latents(self, diffusion_model)
@@ -110,7 +91,7 @@ class ControlNetTrainer(ResumableTrainer):
         if self.settings.lesion_labels is None:
             self.settings.lesion_labels = self.controlnet.lesion_labels
         lesions = self.settings.lesion_labels
-        if self._task.contrastive_weight and not lesions:
+        if self.settings.contrastive_weight and not lesions:
             raise ValueError(
                 f"contrastive_weight needs lesion_labels, the labels of your lesions. NVIDIA's are {PUBLISHED_LESIONS}."
             )
@@ -122,7 +103,7 @@ class ControlNetTrainer(ResumableTrainer):
         self.controlnet.labels = sorted({*self.controlnet.labels, *seen}) if self.controlnet.labels and seen else []
         # Few datasets have all of NVIDIA's lesions.
         wanted = {
-            "weighted_loss_label": self._task.labels,
+            "weighted_loss_label": self._task.weighted_labels,
             "lesion_labels": [] if lesions == PUBLISHED_LESIONS else lesions,
         }
         for name, labels in wanted.items():
@@ -137,24 +118,16 @@ class ControlNetTask(TrainingTask):
 
     name = "controlnet"
 
-    def __init__(
-        self,
-        controlnet: ControlNetModel,
-        model: DiffusionModel,
-        loss: Loss,
-        labels: Sequence[int],
-        weight: float,
-        decode: Decode | None = None,
-        contrastive_weight: float = 0.0,
-    ) -> None:
+    def __init__(self, controlnet: ControlNetModel, model: DiffusionModel, loss: Loss, decode: Decode | None) -> None:
         super().__init__()
         self.controlnet = controlnet
         self.model = model.requires_grad_(False).eval()
         self.loss = loss
-        self.labels = labels
-        self.weight = weight
         self.decode = decode
-        self.contrastive_weight = contrastive_weight
+
+    @property
+    def weighted_labels(self) -> Sequence[int]:
+        return self.settings.weighted_loss_label if self.settings.weighted_loss > 1 else []
 
     def trained(self) -> dict[str, torch.nn.Module]:
         return {self.name: self.controlnet}
@@ -165,9 +138,6 @@ class ControlNetTask(TrainingTask):
             "diffusion_weights": self.controlnet.denoiser_id,
             "controlnet": self.controlnet.definition,
         }
-
-    def design(self) -> dict[str, Any]:
-        return self.controlnet.config
 
     def forward(self, batch: list[Item], step: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         latent = torch.stack([item["image"] for item in batch]).to(self.model.scale_factor.device)
@@ -180,13 +150,13 @@ class ControlNetTask(TrainingTask):
         )
         prediction, target = predict(mask=mask)
         loss = self._weighted_loss(prediction, target, mask)
-        if not self.contrastive_weight:
+        if not self.settings.contrastive_weight:
             return loss, {"loss": loss}
         healthy = without_lesions(mask, self.controlnet.lesion_labels)
         lesions = healthy != mask.cpu()
         healthy_prediction = predict(mask=healthy)[0] if lesions.any() else prediction
         contrastive = region_contrastive_loss(prediction, healthy_prediction, target, lesions.to(target.device))
-        loss = loss + self.contrastive_weight * contrastive
+        loss = loss + self.settings.contrastive_weight * contrastive
         return loss, {"loss": loss, "contrastive_loss": contrastive}
 
     def validate(self, item: Item) -> float:
@@ -205,13 +175,10 @@ class ControlNetTask(TrainingTask):
         }
         return draw(rows, item["image"].shape[1:], item.get("spacing", [1, 1, 1]))
 
-    def export(self, folder: Path) -> None:
-        self.controlnet.save_pretrained(folder)
-
     def _weighted_loss(self, prediction: torch.Tensor, target: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         errors = self.loss(prediction, target)
-        if not self.labels:
+        if not self.weighted_labels:
             return errors.mean()
-        is_chosen = torch.isin(mask.int(), torch.tensor(self.labels, dtype=torch.int, device=mask.device))
+        is_chosen = torch.isin(mask.int(), torch.tensor(self.weighted_labels, dtype=torch.int, device=mask.device))
         is_weighted = adaptive_max_pool3d(is_chosen.float(), target.shape[2:]) > 0  # However thin a label is.
-        return (errors * torch.where(is_weighted, self.weight, 1.0).to(errors.device)).mean()
+        return (errors * torch.where(is_weighted, self.settings.weighted_loss, 1.0).to(errors.device)).mean()

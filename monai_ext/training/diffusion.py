@@ -10,7 +10,6 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from monai.engines import Evaluator
 from PIL import Image
 from torch.nn.functional import l1_loss
 from torch.optim import Optimizer
@@ -48,7 +47,7 @@ class DiffusionTrainer(ResumableTrainer):
         train_data_loader: gives items as `LatentDataset(scale=False)` does. The model scales them.
         loss: compares the prediction with its target.
         decode: turns a latent into an image, for the pictures.
-        options: the settings of the loop, such as `max_steps`, as the training's config has them.
+        options: `evaluator`, `train_handlers`, `epoch_length`, and the config's settings, such as `max_steps`.
 
     Example:
         >>> import torch
@@ -61,6 +60,8 @@ class DiffusionTrainer(ResumableTrainer):
         >>> folder = DiffusionTrainer(model, optimizer, loader, "run", latents.runtime, max_steps=1).run()
     """
 
+    settings_class = DiffusionTrainerSettings
+
     def __init__(
         self,
         model: DiffusionModel,
@@ -71,28 +72,12 @@ class DiffusionTrainer(ResumableTrainer):
         *,
         loss: Loss = l1_loss,
         decode: Decode | None = None,
-        epoch_length: int | None = None,
-        evaluator: Evaluator | None = None,
-        train_handlers: Sequence[Any] = (),
-        plan: Any = None,
         **options: Any,
     ) -> None:
-        settings = DiffusionTrainerSettings(**options)
-        if settings.gradient_checkpointing:
+        task = DiffusionTask(model, loss, decode)
+        super().__init__(task, {task.name: optimizer}, train_data_loader, output_dir, runtime, **options)
+        if self.settings.gradient_checkpointing:
             enable_gradient_checkpointing(model.denoiser)
-        self._task = DiffusionTask(model, loss, decode, settings.scale_factor)
-        super().__init__(
-            self._task,
-            {self._task.name: optimizer},
-            train_data_loader,
-            output_dir,
-            runtime,
-            settings,
-            epoch_length,
-            evaluator,
-            train_handlers,
-            plan,
-        )
         self.model = model
         self.network = model.denoiser
         training = getattr(train_data_loader, "dataset", [])
@@ -107,9 +92,8 @@ class DiffusionTrainer(ResumableTrainer):
     def _resume(self) -> str | None:
         validating_at = super()._resume()  # First, because the checkpoint brings the scale factor.
         use_unscaled_latents(self, self.model)
-        self._task.label_dropout = self.settings.label_dropout
-        if self._task.label_dropout:
-            self.model.label_dropout = self._task.label_dropout
+        if self.settings.label_dropout:
+            self.model.label_dropout = self.settings.label_dropout
             for condition in self.model.declared_conditions.values():
                 condition.knows_unknown = True
         return validating_at
@@ -120,42 +104,27 @@ class DiffusionTask(TrainingTask):
 
     name = "diffusion"
 
-    def __init__(
-        self,
-        model: DiffusionModel,
-        loss: Loss,
-        decode: Decode | None,
-        fixed_scale_factor: float | None,
-    ) -> None:
+    def __init__(self, model: DiffusionModel, loss: Loss, decode: Decode | None) -> None:
         super().__init__()
         self.model = model
         self.loss = loss
         self.decode = decode
-        self.fixed_scale_factor = fixed_scale_factor
-        self.label_dropout = 0.0
 
     def trained(self) -> dict[str, torch.nn.Module]:
         return {self.name: self.model}
 
     def identity(self) -> dict[str, Any]:
-        identity = {"autoencoder": self.model.autoencoder_id, "scale_factor": self.fixed_scale_factor}
-        declared = self.model.declared_conditions
-        if not declared:
-            return {**identity, **self.model.definitions}
-        # Whether unknown values are learnt may change in a run, with its label_dropout.
-        statistics = describe_conditions({name: replace(each, knows_unknown=False) for name, each in declared.items()})
-        return {
-            **identity,
-            **self.model.definitions,
-            "conditions": kinds_of(declared),
-            "condition_statistics": statistics,
-        }
-
-    def design(self) -> dict[str, Any]:
-        return self.model.config
+        model = self.model
+        identity = {"autoencoder": model.autoencoder_id, "scale_factor": self.settings.scale_factor}
+        identity |= model.definitions
+        if model.declared_conditions:
+            # Whether unknown values are learnt may change in a run, with its label_dropout.
+            fixed = {name: replace(each, knows_unknown=False) for name, each in model.declared_conditions.items()}
+            identity |= {"conditions": kinds_of(fixed), "condition_statistics": describe_conditions(fixed)}
+        return identity
 
     def forward(self, batch: list[Item], step: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        conditions = self.model.conditions(batch, self.label_dropout)
+        conditions = self.model.conditions(batch, self.settings.label_dropout)
         if self.model.label_codes:
             conditions[LABELS_GIVEN] = (torch.rand(len(batch)) < _GIVEN_SHARE).to(self.model.scale_factor.device)
         loss = self._loss(batch, conditions)
@@ -167,17 +136,14 @@ class DiffusionTask(TrainingTask):
 
     def _loss(self, batch: list[Item], conditions: Any, timesteps: torch.Tensor | None = None) -> torch.Tensor:
         latent = torch.stack([item["image"] for item in batch])
-        mask = stacked_masks(batch) if self.model.label_codes else None
-        return self.loss(*self.model(latent, conditions, timesteps, mask=mask)).mean()
+        return self.loss(*self.model(latent, conditions, timesteps, mask=self._masks(batch))).mean()
+
+    def _masks(self, batch: list[Item]) -> torch.Tensor | None:
+        return stacked_masks(batch) if self.model.label_codes else None
 
     def draw(self, item: Item) -> Image.Image:
-        rows = sample_rows(
-            self.model, item, self.decode, mask=stacked_masks([item]) if self.model.label_codes else None
-        )
+        rows = sample_rows(self.model, item, self.decode, mask=self._masks([item]))
         return draw(rows, item["image"].shape[1:], item.get("spacing", [1, 1, 1]))
-
-    def export(self, folder: Path) -> None:
-        self.model.save_pretrained(folder)
 
 
 def sample_rows(model: DiffusionModel, item: Item, decode: Decode | None, **control: Any) -> dict[str, Planes]:

@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -54,12 +54,12 @@ class ModelFolder:
             self._keep(record["step"])
             self._write_record(record["step"] if is_resumed else None, finished=False)
 
-    def save(self, export: Callable[[Path], None], step: int) -> None:
-        """Replace the model with the one that `export` writes into a folder."""
+    def save(self, model: Any, step: int) -> None:
+        """Replace the model with this one, which has `save_pretrained`."""
         self._keep_if_needed()
         if self.exists():  # If the run is killed in between, the new weights must not have the old ones' step.
             self._write_record(None, finished=False)
-        export(self.path)
+        model.save_pretrained(self.path)
         self._write_record(step, finished=False)
 
     def remove(self) -> None:

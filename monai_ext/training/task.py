@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -42,6 +41,12 @@ class TrainingTask(nn.Module, ABC):
     """
 
     name: str  # It names the model's folder, its checkpoint and its TensorBoard run.
+    settings: Any  # The trainer sets them.
+
+    @property
+    def model_to_save(self) -> Any:
+        """What the run is for. It has a `config` and `save_pretrained`."""
+        return self.trained()[self.name]
 
     @abstractmethod
     def trained(self) -> dict[str, nn.Module]:
@@ -50,10 +55,6 @@ class TrainingTask(nn.Module, ABC):
     @abstractmethod
     def identity(self) -> dict[str, Any]:
         """The settings that must be the same for a run to be resumed."""
-
-    def design(self) -> dict[str, Any] | None:
-        """What a resumed run needs in order to build the same model, if its settings don't say all of that."""
-        return None
 
     @abstractmethod
     def forward(self, batch: list[Item], step: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
@@ -66,7 +67,3 @@ class TrainingTask(nn.Module, ABC):
     @abstractmethod
     def draw(self, item: Item) -> Image.Image:
         """A picture of how far the training has come."""
-
-    @abstractmethod
-    def export(self, folder: Path) -> None:
-        """Save the model for use."""

@@ -58,21 +58,21 @@ class ResumableTrainer(Trainer):
         train_data_loader: gives the batches. A run resumes exactly only with a `ResumableLoader`.
         output_dir: gets the models, the checkpoint and the TensorBoard log. A checkpoint there is resumed.
         runtime: a `monai_ext.workflows.Runtime`, which gives the device, the precision and the processes.
-        settings: how long and how to train.
         epoch_length: the number of steps in an epoch, for handlers. By default it is one pass over the data.
         plan: the config's `plan`, which the checkpoint keeps for a resumed run.
         evaluator: runs at each checkpoint, unless a `ValidationHandler` of yours runs it. A `LossEvaluator` also runs
             at the end, and picks the best model.
         train_handlers: MONAI or ignite handlers to attach. An optimiser that has a scheduler of yours is left to it,
             without `warmup_steps`, `lr_schedule` or `lr_decay`. A handler that has a `state_dict` resumes.
+        options: how long and how to train: the fields of `settings_class`.
 
     Attributes:
         network: the network that is trained.
         optimizer: the optimiser of that network.
         scaler: the gradient scaler, which is enabled in float16.
-        settings: the settings. Once it runs, those that a resumed run keeps have their values.
     """
 
+    settings_class: type[TrainerSettings] = TrainerSettings
     network: torch.nn.Module
     scaler: Any
 
@@ -83,15 +83,18 @@ class ResumableTrainer(Trainer):
         train_data_loader: Iterable,
         output_dir: str | os.PathLike,
         runtime: Runtime,
-        settings: TrainerSettings,
-        epoch_length: int | None,
-        evaluator: Evaluator | None,
-        train_handlers: Sequence[Any],
-        plan: Any,
+        *,
+        epoch_length: int | None = None,
+        evaluator: Evaluator | None = None,
+        train_handlers: Sequence[Any] = (),
+        plan: Any = None,
+        **options: Any,
     ) -> None:
+        settings = self.settings_class(**options)
         if settings.lr_schedule and settings.lr_decay is None:
             settings = replace(settings, lr_decay=0.0)
-        self.settings: Any = settings
+        self.recipe = recipe.to(runtime.device)
+        recipe.settings = settings
         steps = settings.max_steps
         if isinstance(train_data_loader, ResumableLoader):
             train_data_loader._check_memory(settings.accumulation_steps)
@@ -105,7 +108,6 @@ class ResumableTrainer(Trainer):
         self.runtime = runtime
         self.plan = plan
         self.logger = logger
-        self.recipe = recipe.to(runtime.device)
         self.network = recipe.trained()[recipe.name]
         self.optimizers = optimizers
         self.optimizer = optimizers[recipe.name]
@@ -121,9 +123,14 @@ class ResumableTrainer(Trainer):
         self._best = BestModel(self, self._folder)
         self._average: WeightAverage | None = None
         self._idle: dict[str, dict[str, Any]] = {"networks": {}, "optimizers": {}}
-        self._start = getattr(recipe.trained()[recipe.name], "start", None)
+        self._start = getattr(self.network, "start", None)
         self._got_sigterm = False
         self._attach(checked_handlers("handlers", train_handlers))
+
+    @property
+    def settings(self) -> Any:
+        """The settings. Once it runs, those that a resumed run keeps have their values."""
+        return self.recipe.settings
 
     def run(self) -> Path:  # type: ignore[override]
         """
@@ -308,7 +315,7 @@ class ResumableTrainer(Trainer):
             "step": self.state.iteration,
             "start": self._start,
             "plan": self.plan and asdict(self.plan),
-            "model": self.recipe.design(),
+            "model": self.recipe.model_to_save.config,
             "best": self.state.best_metric,
             "networks": {**self._idle["networks"], **networks},
             "optimizers": {**self._idle["optimizers"], **optimizers},
@@ -328,7 +335,7 @@ class ResumableTrainer(Trainer):
             check_start(path, saved["start"], self._start)
             self._start = saved["start"]
             self.runtime = self.runtime.continuing(saved["settings"]["precision"])
-        self.settings = self.settings.resumed(saved["settings"] if saved else {})
+        self.recipe.settings = self.settings.resumed(saved["settings"] if saved else {})
         self.scaler = torch.amp.GradScaler(self.runtime.device.type, enabled=self.runtime.precision == "float16")
         self._step = TrainingStep(
             task=self.recipe,

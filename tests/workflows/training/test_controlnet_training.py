@@ -11,6 +11,7 @@ from monai_ext.data import Preprocessing
 from monai_ext.data.io.discovery import find_scans
 from monai_ext.diffusion.controlnet import ControlNetModel
 from monai_ext.diffusion.model import DiffusionModel
+from monai_ext.settings.training import ControlNetTrainerSettings
 from monai_ext.training.batches import ResumableLoader, load_batches
 from monai_ext.training.controlnet import ControlNetTask
 from monai_ext.workflows import encode, generate, train_controlnet, train_diffusion
@@ -47,7 +48,9 @@ def test_the_loss_weights_the_latent_voxels_of_the_chosen_labels():
         "spacing": [1, 1, 1],
         "source": "a",
     }
-    loss, _ = ControlNetTask(controlnet, model, lambda *_: errors, [2, 5], 100)([item], 1)
+    task = ControlNetTask(controlnet, model, lambda *_: errors, None)
+    task.settings = ControlNetTrainerSettings(weighted_loss_label=[2, 5], weighted_loss=100)
+    loss, _ = task([item], 1)
     weights = torch.ones(2, 4, 2)
     weights[0, 0] = weights[1, 2, 0] = 100
     torch.testing.assert_close(loss, (errors * weights).mean())
@@ -157,8 +160,10 @@ def test_the_contrastive_loss_predicts_again_with_the_same_noise_and_the_lesion_
     contrastive = (without - target)[:, :, 2:].abs().mean() - (with_lesion - without)[:, :, :1].abs().mean()
     expected = (with_lesion - target).abs().mean() + 0.5 * contrastive
     weight = controlnet.network.conv_in.conv.weight
+    task = ControlNetTask(controlnet, model, l1_loss, None)
+    task.settings = ControlNetTrainerSettings(contrastive_weight=0.5)
     torch.manual_seed(0)
-    loss, _ = ControlNetTask(controlnet, model, l1_loss, [], 1, contrastive_weight=0.5)([item], 1)
+    loss, _ = task([item], 1)
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(torch.autograd.grad(loss, weight), torch.autograd.grad(expected, weight))
 
