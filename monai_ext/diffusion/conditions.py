@@ -242,9 +242,7 @@ def fit_conditions(
     return result
 
 
-def read_values(
-    declared: Mapping[str, Condition], values: Mapping[str, Any] | None, folder: str | os.PathLike = "."
-) -> dict[str, Any]:
+def read_values(declared: Mapping[str, Condition], values: Mapping[str, Any] | None) -> dict[str, Any]:
     """Return a checked value for each declared condition, in types that JSON can hold. None stands for unknown."""
     values = {} if values is None else values
     if not isinstance(values, Mapping):
@@ -254,8 +252,7 @@ def read_values(
             known = ", ".join(f"{each} ({condition.kind})" for each, condition in declared.items())
             advice = f"Its conditions are: {known}." if declared else "It was trained without `conditions`."
             raise ValueError(f"The model has no condition {name!r}. {advice}")
-    item = {"dataset_dir": folder, **values}
-    return {name: read_value(name, condition, item) for name, condition in declared.items()}
+    return {name: read_value(name, condition, values) for name, condition in declared.items()}
 
 
 def read_value(name: str, condition: Condition, item: Item) -> Any:

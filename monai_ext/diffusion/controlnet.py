@@ -40,9 +40,7 @@ Residuals = tuple[list[torch.Tensor], torch.Tensor]  # for the denoiser's way do
 BITS = 8
 # The channels of the layers that bring a label map down to the latent's size. Each after the first halves it.
 _EMBEDDING_CHANNELS = (8, 32, 64)
-#: NVIDIA's ControlNets know 132 structures, and have this label for the rest of the body.
-BODY_LABEL = 200
-_PUBLISHED_LABELS = (*range(133), BODY_LABEL)
+_PUBLISHED_LABELS = (*range(133), 200)  # NVIDIA's 132 structures, and the rest of the body
 
 
 def fits_in_bytes(mask: torch.Tensor) -> bool:

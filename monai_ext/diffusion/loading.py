@@ -86,8 +86,4 @@ def _describe_bare_file(content: Mapping[str, Any], denoiser: Any, scheduler: An
     schedule = define_scheduler(scheduler)
     if "num_train_timesteps" in content:
         schedule.setdefault("num_train_timesteps", int(content["num_train_timesteps"]))
-    return {
-        "denoiser": {**expected, **switches},
-        "scheduler": schedule,
-        "scale_factor": float(content["scale_factor"]),
-    }
+    return {"denoiser": {**expected, **switches}, "scheduler": schedule}

@@ -23,10 +23,7 @@ from monai_ext.diffusion.condition_embedding import (
     conditioned,
 )
 from monai_ext.diffusion.conditions import Condition, describe_conditions, restore_conditions
-from monai_ext.diffusion.definitions import (
-    Definition,
-    build_network,
-)
+from monai_ext.diffusion.definitions import Definition, build_network
 from monai_ext.diffusion.denoising import denoise, touched_by
 from monai_ext.diffusion.guidance import Guidance, drop_labels, unconditional
 from monai_ext.diffusion.inputs import EXTENT, LABELS, LABELS_GIVEN, Channels

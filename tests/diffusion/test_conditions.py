@@ -42,11 +42,12 @@ def test_numbers_are_standardised_and_categories_listed():
     }
 
 
-def test_values_are_read_as_people_type_them(tmp_path):
+def test_values_are_read_as_people_type_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     np.save(tmp_path / "e.npy", np.array([[4, 5, 6]], np.float16))
     declared = fit_conditions({**KINDS, "grade": "category"}, [{**SCANS[0], "grade": 2.0}, {**SCANS[1], "grade": True}])
     typed = {"age": " 70", "sex": "f", "report": "e.npy", "grade": "2"}
-    assert read_values(declared, typed, tmp_path) == {"age": 70, "sex": "F", "report": [4, 5, 6], "grade": "2"}
+    assert read_values(declared, typed) == {"age": 70, "sex": "F", "report": [4, 5, 6], "grade": "2"}
     typed = {"age": "N/A", "report": torch.ones(3), "grade": "true"}
     assert read_values(declared, typed) == {"age": None, "sex": None, "report": [1, 1, 1], "grade": "True"}
 

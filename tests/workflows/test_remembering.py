@@ -181,6 +181,14 @@ def test_weights_that_a_checkpoint_would_hide_are_refused(name, run, datalist, t
         function(tmp_path / "tuned", loop(3), **{key: second})
 
 
+def test_the_advice_for_resuming_a_fine_tuned_run_works(datalist, tmp_path):
+    tune = partial(train, datalist, tmp_path, patch_size=8, **tiny.PLAIN)
+    tune(loop(1), weights=WEIGHTS)
+    with pytest.raises(ValueError, match="To resume it, give what it began with, also any weights"):
+        tune(loop(2), autoencoder=partial(tiny.AUTOENCODER, latent_channels=3))
+    assert json.loads((tune(loop(2), weights=WEIGHTS) / "training.json").read_text())["step"] == 2
+
+
 def test_a_published_file_is_known_by_its_name_and_another_needs_a_modality(tmp_path):
     content = {"unet_state_dict": diffusion_model().denoiser.state_dict(), "scale_factor": 1.0}
     options = {"denoiser": partial(tiny.DENOISER, num_channels=[4, 8]), "size": 8, "inference_steps": 1}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from monai_ext.data.io.label_maps import labels_in
 from monai_ext.data.modality import is_ct
@@ -18,8 +18,8 @@ from monai_ext.workflows.sampling.request import SampleRequest
 _LEAST_CT_FIELD_OF_VIEW = 256  # in mm, across a slice
 
 
-def input_warnings(request: SampleRequest, models: Models, inputs: SampleInputs) -> Iterator[str]:
-    """Every reason why the scans of these inputs may be poor."""
+def input_warnings(request: SampleRequest, models: Models, inputs: SampleInputs, settings: Mapping) -> Iterator[str]:
+    """Every reason why the scans of these inputs may be poor. `settings` are those of the `Sampler`."""
     model = models.diffusion
     modalities = inputs.conditioning.given + inputs.conditioning.drawn
     modality = ", ".join(modalities)
@@ -34,7 +34,7 @@ def input_warnings(request: SampleRequest, models: Models, inputs: SampleInputs)
             f"The scan is drawn at its input's spacing, {inputs.spacing} mm, which is far from that of the model's "
             f"first training scan. If its cache was encoded at one spacing, give --spacing {own}."
         )
-    yield from _mask_warnings(request, models, inputs)
+    yield from _mask_warnings(request, models, inputs, settings)
 
 
 def _is_far(spacing: list[float], other: list[float] | None) -> bool:
@@ -56,7 +56,7 @@ def _published_warnings(name: str, modality: str, size: list[int], spacing: list
         yield f"{poor} {name} knows only a field of view of at least {_LEAST_CT_FIELD_OF_VIEW} mm across a slice."
 
 
-def _mask_warnings(request: SampleRequest, models: Models, inputs: SampleInputs) -> Iterator[str]:
+def _mask_warnings(request: SampleRequest, models: Models, inputs: SampleInputs, settings: Mapping) -> Iterator[str]:
     mask = inputs.mask
     if mask is None or inputs.steering is None or models.controlnet is None:
         return
@@ -72,6 +72,9 @@ def _mask_warnings(request: SampleRequest, models: Models, inputs: SampleInputs)
             f"{mask.source}: ControlNets such as this one need the label {BODY_LABEL} for the rest of the body, and "
             "the mask has none. --fill-body adds it from the mask's CT."
         )
+    lesions = settings["lesion_labels"]
+    if settings["guidance_scale"] and not models.takes_conditions and set(lesions).isdisjoint(labels):
+        yield f"{mask.source} has none of the lesions {lesions}, so it isn't guided."
     unset = [name for name in inputs.regions if name not in inputs.conditioning.regions]
     if unset and not (models.has_nvidias_labels and body_regions(labels)):
         yield f"{mask.source}: its body regions can't be told from its labels. Set {' and '.join(unset)}."

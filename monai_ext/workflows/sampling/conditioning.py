@@ -40,8 +40,11 @@ class Conditioning:
             )
         if model.label_codes and request.init_paths and not request.has_masks:
             raise ValueError("This model draws scans together with their label maps, so give that of --init as --mask.")
-        if model.label_codes and (request.fill_body or request.lesion_labels):
-            raise ValueError("fill_body and lesion_labels are for a ControlNet, and this model needs none. Leave them.")
+        if model.label_codes and (request.fill_body or request.lesion_labels or request.keep_background):
+            raise ValueError(
+                "fill_body, lesion_labels and keep_background are for a ControlNet, and this model needs none. It "
+                "erases nothing. Leave them unset."
+            )
         regions = {name: getattr(request, name) for name in REGIONS if getattr(request, name) is not None}
         for name in regions:
             if name not in model.vectors:
@@ -51,7 +54,7 @@ class Conditioning:
             given=modalities[: model.given_contrasts],
             drawn=modalities[model.given_contrasts :],
             regions={name: np.asarray(value).tolist() for name, value in regions.items()},
-            values=read_values(model.declared_conditions, request.conditions or {}),
+            values=read_values(model.declared_conditions, request.conditions),
         )
         model.conditions([conditioning.item(models.defaults)])  # It refuses a malformed region, and an unknown class.
         return conditioning
@@ -67,6 +70,9 @@ def _modalities(request: SampleRequest, models: Models) -> list[str]:
     trained = parse_modalities(models.defaults["modality"])
     modalities = trained if request.modality is None else parse_modalities(request.modality)
     drawn = trained[model.given_contrasts :]
+    # The Decathlon's datalists say only "MRI", which a model of named contrasts has never seen.
+    if modalities == ["mri"] and model.data and "mri" not in model.modalities and drawn[-1].startswith("mri_"):
+        modalities = trained
     if len(modalities) == len(drawn):
         modalities = trained[: model.given_contrasts] + modalities
     if model.example and len(modalities) != len(trained):

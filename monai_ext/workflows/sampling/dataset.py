@@ -28,8 +28,7 @@ from monai_ext.workflows.batch.report import FailedInputsError
 from monai_ext.workflows.sampling.conditioning import Conditioning
 from monai_ext.workflows.sampling.datalist import read_datalist, update_datalist
 from monai_ext.workflows.sampling.files import SCAN, find_samples, mask_path, prepare_samples, write_sample
-from monai_ext.workflows.sampling.grids import geometry_for, ras_spacing
-from monai_ext.workflows.sampling.inputs import SampleInputs
+from monai_ext.workflows.sampling.inputs import SampleInputs, mask_geometry
 from monai_ext.workflows.sampling.records import file_digests, input_files, without_embeddings
 from monai_ext.workflows.sampling.request import SampleRequest
 from monai_ext.workflows.sampling.sampler import Sampler, seed_of
@@ -45,7 +44,7 @@ def write_dataset(sampler: Sampler, requests: list[SampleRequest], output_dir: s
     folder = Path(output_dir).expanduser()
     runtime = sampler.runtime
     if sampler.draws_labels:
-        modality = "+".join(Conditioning.of(sampler.request, sampler.models).drawn)
+        modality = "+".join(sampler.conditioning.drawn)
         requests = [replace(sampler.request, mask_name=f"{modality}_seed{sampler.request.seed}")]
     numbers = range(sampler.request.count)
     sampler.check_budget(filter(None, (_drawn_size(sampler, request, 0) for request in requests)))
@@ -177,15 +176,12 @@ def _check_same(path: Path, record: Mapping[str, Any], expected: Mapping[str, An
 
 def _drawn_size(sampler: Sampler, request: SampleRequest, number: int) -> list[int] | None:
     """The size at which a mask's scans are drawn, from its header. A bad mask is reported when it is read."""
-    models = sampler.models
     if request.mask is None:
         return sampler.read(request, number).geometry.padded_size
     with suppress(ScanError):
         header = open_volume(Path(request.mask))
         affine = in_millimetres(header.affine, header.unit)
-        return geometry_for(
-            affine, header.shape, "mm", models.spacing_for(request, ras_spacing(affine)), models.multiple
-        ).padded_size
+        return mask_geometry(request, sampler.models, affine, header.shape, header.unit).padded_size
     return None
 
 

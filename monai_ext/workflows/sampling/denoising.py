@@ -39,7 +39,7 @@ def denoise_batch(
     """
     model = models.diffusion
     first = next(iter(batch.values()))
-    size = [length // models.vae.downsampling for length in first.geometry.padded_size]
+    size = models.latent_size(first.geometry.padded_size)
     given, init = (None, None) if real is None else real.tensor_split([model.channels.given], dim=1)
     items = [
         each.conditioning.item({"spacing": each.spacing, "extent": each.geometry.extent, **each.regions})

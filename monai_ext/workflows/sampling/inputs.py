@@ -94,8 +94,8 @@ def read_inputs(request: SampleRequest, models: Models, seed: int = 0) -> Sample
         unknown = sorted(set(mask.present()) - set(codes.labels))
         if unknown:
             raise ValueError(f"{mask.source} has the labels {unknown}, but the model knows only {codes.labels}.")
-    elif mask and (request.fill_body or _needs_body(mask, request, models, conditioning)):
-        mask, steering = _with_body(mask, request, scans, is_needed=_needs_body(mask, request, models, conditioning))
+    elif mask and ((is_needed := _needs_body(mask, request, models, conditioning)) or request.fill_body):
+        mask, steering = _with_body(mask, request, scans, is_needed)
     if mask and request.inpaint is None and not np.any(steering) and erases(request, models):
         raise ValueError(f"{mask.source} is 0 everywhere, so there is nothing to draw. Give the body a label.")
 
@@ -215,13 +215,13 @@ def erases(request: SampleRequest, models: Models) -> bool:
 
 
 def _needs_body(mask: LabelMap, request: SampleRequest, models: Models, conditioning: Conditioning) -> bool:
-    """Whether the mask's body isn't filled, though the ControlNet has seen only filled ones, or it would be erased."""
+    """Whether the mask's body isn't filled, though the ControlNet has seen only filled ones, or takes 0 for air."""
     controlnet = models.controlnet
     if controlnet is None or BODY_LABEL in mask.present() or not any(map(is_ct, conditioning.drawn)):
         return False
-    is_erased = BODY_LABEL in controlnet.labels and erases(request, models) and request.inpaint is None
-    is_erased &= bool(mask.labels.any())  # An empty mask is refused as such.
-    return is_erased or controlnet.data.get("fill_body", False)
+    is_empty = request.inpaint is None and not mask.labels.any()  # It is refused as such.
+    is_air = BODY_LABEL in controlnet.labels and erases(request, models) and not is_empty
+    return is_air or controlnet.data.get("fill_body", False)
 
 
 def _with_body(
@@ -248,19 +248,18 @@ def _with_body(
     return mask, mask.labels
 
 
+def mask_geometry(request: SampleRequest, models: Models, affine: np.ndarray, size: Any, unit: str) -> Geometry:
+    """The geometry of a scan that is written on a mask's grid, whose affine is in mm."""
+    return geometry_for(affine, size, unit, models.spacing_for(request, ras_spacing(affine)), models.multiple)
+
+
 def _new_geometry(
     request: SampleRequest, models: Models, mask: LabelMap | None, conditioning: Conditioning, seed: int
 ) -> Geometry:
     """The geometry of the mask, or else of the size and the spacing that were asked for."""
     size = request.size
     if mask:
-        geometry = geometry_for(
-            mask.affine,
-            mask.labels.shape,
-            mask.unit,
-            models.spacing_for(request, ras_spacing(mask.affine)),
-            models.multiple,
-        )
+        geometry = mask_geometry(request, models, mask.affine, mask.labels.shape, mask.unit)
         if size not in (None, geometry.extent, geometry.padded_size):
             raise ValueError(f"size is {size}, but the scan gets the grid of its mask. Leave the size unset.")
         check_voxel_count(geometry.extent, f"{mask.source} would be drawn with")
@@ -278,7 +277,7 @@ def _new_geometry(
 
 def _check_noise(request: SampleRequest, models: Models, geometry: Geometry) -> None:
     size = geometry.padded_size
-    shape = models.diffusion.noise_shape([length // models.vae.downsampling for length in size])
+    shape = models.diffusion.noise_shape(models.latent_size(size))
     if request.noise is not None and list(request.noise.shape) != shape:
         raise ValueError(f"noise has the shape {list(request.noise.shape)}, but {size} voxels need {shape}.")
 

@@ -10,7 +10,7 @@ from typing import Any
 from monai_ext.data.datasets.latents import datalist_fields
 from monai_ext.data.io.datalist import locate
 from monai_ext.data.io.label_lists import ListedLabelMap, find_label_maps
-from monai_ext.data.modality import is_ct, parse_modalities
+from monai_ext.data.modality import is_ct
 from monai_ext.diffusion.conditions import is_missing
 from monai_ext.utils.fields import field_named
 from monai_ext.workflows.sampling.conditioning import Conditioning
@@ -86,10 +86,6 @@ def _request_for(
     values = {name: _located(value, mask) for name, value in own.items() if value is not None}
     image_modalities = modalities if len(mask.images) == len(modalities) else conditioning.drawn
     regions = {name: fields[name] for name in REGIONS if name in fields and name in model.vectors}
-    # The Decathlon's datalists say only "MRI", which a model of one named contrast has never seen.
-    is_vague = (
-        bool(model.data) and "mri" not in model.modalities and _is_any_mr(mask) and modalities[-1].startswith("mri_")
-    )
     return replace(
         request,
         masks=None,
@@ -98,17 +94,11 @@ def _request_for(
         mask_name=mask.name,
         section=mask.section,
         mask_scan=mask.scan(", ".join(image_modalities)),
-        modality=request.modality if is_vague else mask.modality or request.modality,
+        modality=mask.modality or request.modality,
         given=given if given and model.given_contrasts else request.given,
         conditions={**(request.conditions or {}), **values},
         **regions,
     )
-
-
-def _is_any_mr(mask: ListedLabelMap) -> bool:
-    with suppress(ValueError):  # A bad entry is reported when it is read.
-        return mask.modality is not None and parse_modalities(mask.modality) == ["mri"]
-    return False
 
 
 def _located(value: Any, mask: ListedLabelMap) -> Any:

@@ -69,6 +69,9 @@ class Models:
             self.vae.downsampling, self.diffusion.data.get("pad_to", self.vae.downsampling * self.diffusion.multiple)
         )
 
+    def latent_size(self, size: Sequence[int]) -> list[int]:
+        return [length // self.vae.downsampling for length in size]
+
     def spacing_for(self, request: SampleRequest, own: Sequence[float] | None) -> list[float] | None:
         """The spacing at which to draw a scan that gets an input's grid. None stands for its `own`."""
         steering = self.controlnet.data if self.controlnet else {}

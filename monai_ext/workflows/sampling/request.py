@@ -94,7 +94,7 @@ class SampleRequest(GenerateSettings):
                 if getattr(self, name) is not None:
                     raise ValueError(f"{name} is given, but no real scan to start from. Name one with --init.")
         if not self.has_masks:
-            for name in ("controlnet_weights", "lesion_labels", "fill_body"):
+            for name in ("controlnet_weights", "lesion_labels", "fill_body", "keep_background"):
                 if getattr(self, name) not in (None, False):
                     raise ValueError(f"{name} is given, but no mask to follow. Name one with --mask or --masks.")
 

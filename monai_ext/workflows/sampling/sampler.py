@@ -52,6 +52,7 @@ class Sampler:
     The models of a request, loaded once for all its scans.
 
     Attributes:
+        conditioning: that of the call itself, in which a mistake is refused even for a set of masks.
         settings: what decides every scan of the request alike, in types that JSON can hold.
     """
 
@@ -62,7 +63,7 @@ class Sampler:
         self._warned: set[str] = set()
         self._waiting: dict[tuple[int, ...], dict[int, tuple[SampleRequest, int]]] = {}
         self._ready: dict[int, Denoised] = {}
-        Conditioning.of(request, self.models)  # A mistake in the call itself is refused, even for a set of masks.
+        self.conditioning = Conditioning.of(request, self.models)
 
         model = self.models.diffusion
         lesion_labels = self._lesion_labels()
@@ -92,17 +93,8 @@ class Sampler:
         """Read the inputs of the request itself or of one of its masks, and warn of what the models don't know."""
         inputs = read_inputs(request, self.models, seed_of(request, number))
         if self.runtime.layout.is_main or request.mask_name:
-            for warning in input_warnings(request, self.models, inputs):
+            for warning in input_warnings(request, self.models, inputs, self.settings):
                 self._warn_once(warning)
-            if (
-                self.models.controlnet
-                and inputs.mask
-                and self.settings["guidance_scale"]
-                and not self.models.takes_conditions
-            ):
-                lesions = self.settings["lesion_labels"]
-                if set(lesions).isdisjoint(inputs.mask.present()):
-                    self._warn_once(f"{inputs.mask.source} has none of the lesions {lesions}, so it isn't guided.")
         return inputs
 
     def check_budget(self, sizes: Iterable[Sequence[int]]) -> None:
@@ -111,7 +103,8 @@ class Sampler:
         if self.request.init_paths or self.models.diffusion.given_contrasts:
             check_budget(self.runtime, vae, "reconstruct", ([vae.config["in_channels"], *size] for size in sizes))
         else:
-            check_budget(self.runtime, vae, "decode", ([vae.latent_channels, *self._latent_size(s)] for s in sizes))
+            latents = map(self.models.latent_size, sizes)
+            check_budget(self.runtime, vae, "decode", ([vae.latent_channels, *size] for size in latents))
 
     def expect(self, scans: Iterable[tuple[SampleRequest, int, Sequence[int]]]) -> None:
         """Name the scans that this replica will draw, each with its padded size, so that small ones share a batch."""
@@ -148,19 +141,15 @@ class Sampler:
             if layout.is_leader:  # Only the autoencoder is split among the ranks.
                 if seed not in self._ready:
                     batch = self._batch(inputs, seed)
-                    self._ready |= zip(
-                        batch,
-                        denoise_batch(self.request, self.models, self.runtime, self.settings, latents, batch),
-                        strict=True,
-                    )
+                    denoised = denoise_batch(self.request, self.models, self.runtime, self.settings, latents, batch)
+                    self._ready |= zip(batch, denoised, strict=True)
                 latent, labels = self._ready.pop(seed)
                 if labels is not None:
                     if not labels.any():
                         self._warn_once("Some drawn label maps are empty. If none of yours is, train the model longer.")
                     on_grid = from_drawing_grid(labels, inputs.geometry)
-                    inputs = replace(
-                        inputs, mask=LabelMap("The drawn label map", on_grid, output_affine(inputs.geometry), "mm")
-                    )
+                    mask = LabelMap("The drawn label map", on_grid, output_affine(inputs.geometry))
+                    inputs = replace(inputs, mask=mask)
         return self.runtime.decode(self.models.vae, layout.from_leader(latent))[0], inputs
 
     def restore(self, image: torch.Tensor, inputs: SampleInputs) -> tuple[np.ndarray, SampleInputs]:
@@ -204,7 +193,7 @@ class Sampler:
     def _batch(self, inputs: SampleInputs, seed: int) -> dict[int, SampleInputs]:
         """This scan's inputs by its seed, and those of further scans of its size, as far as they are small."""
         size = inputs.geometry.padded_size
-        room = _BATCH_VOXELS[self.runtime.device.type == "cuda"] // math.prod(self._latent_size(size))
+        room = _BATCH_VOXELS[self.runtime.device.type == "cuda"] // math.prod(self.models.latent_size(size))
         waiting = self._waiting.get(tuple(size), {})
         waiting.pop(seed, None)
         batch = {seed: inputs}
@@ -226,9 +215,6 @@ class Sampler:
             )
         for contrast, (air, _) in zip(scan, intensity_ranges, strict=True):
             np.copyto(contrast, air, where=outside)
-
-    def _latent_size(self, size: Sequence[int]) -> list[int]:
-        return [length // self.models.vae.downsampling for length in size]
 
     def _lesion_labels(self) -> list[int] | None:
         if self.request.lesion_labels is not None:

@@ -115,6 +115,19 @@ def test_inpainting_changes_the_region_and_keeps_every_other_voxel(more, models)
     assert json.loads(Path("out/ct_seed0_000.json").read_text())["strength"] == 1
 
 
+def test_inpainting_fills_the_body_for_a_controlnet_that_takes_0_for_air(models, caplog):
+    controlnet = ControlNetModel.from_pretrained(models / "controlnet")
+    controlnet.labels = [0, 1, 200]
+    controlnet.save_pretrained("controlnet")
+    files = {"init": write("ct.nii", CT), "inpaint": write("region.nii", REGION)}
+    files |= {"mask": write("lesion.nii", (REGION > 0).astype(np.uint8)), "controlnet_weights": "controlnet"}
+    draw = partial(generate, WEIGHTS, models / "plain", inference_steps=1, **files)
+    [scan] = draw()
+    assert "label 200" not in caplog.text
+    assert torch.equal(scan, draw(fill_body=True)[0])
+    assert not torch.equal(scan, draw(keep_background=True)[0])
+
+
 def test_a_thin_region_is_inpainted_at_a_coarser_spacing(models):
     region = np.zeros(CT.shape, np.uint8)
     region[4] = 1
@@ -156,6 +169,7 @@ def test_a_given_scan_and_a_start_work_together(models):
         ("paired", {}, "draws mri_t2 from a given ct"),
         ("paired", {"given": ["ct.nii", "ct.nii"]}, "given has 2 files, but the model needs 1"),
         ("paired", {"given": "ct.nii", "init": "longer.nii"}, "isn't on the grid"),
+        ("plain", {"keep_background": True}, "no mask to follow"),
         ("plain", {"strength": 0.5}, "Name one with --init"),
         ("plain", {"inpaint": "empty.nii"}, "Name one with --init"),
         ("plain", {"init": "ct.nii", "strength": 0}, "above 0 and at most 1"),

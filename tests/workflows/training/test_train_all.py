@@ -95,6 +95,12 @@ def test_a_datalist_that_says_only_mri_gets_the_models_own_contrast(run, study, 
     assert scan.meta["modality"] == "mri_t1"
 
 
+def test_a_model_of_labels_refuses_the_settings_of_a_controlnet(run, study):
+    for setting in ({"keep_background": True}, {"fill_body": True}, {"lesion_labels": 7}):
+        with pytest.raises(ValueError, match="are for a ControlNet"):
+            generate(None, run, mask=study / "labels/patient0.nii.gz", **setting)
+
+
 def test_a_label_that_the_model_never_saw_is_refused(run, tmp_path):
     mask = write_scan(tmp_path / "mask.nii", np.full(SHAPES[0], 2, np.uint8), np.eye(4))
     with pytest.raises(ValueError, match=r"has the labels \[2\], but the model knows only \[0, 7\]"):
