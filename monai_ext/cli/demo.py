@@ -6,8 +6,8 @@ import json
 import logging
 import math
 import os
-import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,7 +21,6 @@ from monai_ext.data.io.discovery import find_scans
 from monai_ext.data.io.reading import open_volume
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.intensity import scale_intensity
-from monai_ext.networks.weights.folder import WEIGHTS_FILE
 from monai_ext.runtime.runtime import Runtime
 from monai_ext.utils.pictures import draw, image_planes, latent_planes, save_picture
 from monai_ext.utils.status import changing_files
@@ -39,7 +38,7 @@ _DIFFUSION_STEPS = 400
 _MOST_SCANS = 4
 _NOTICE = "These are demonstration models, trained for a minute or two. They show the workflow, not MAISI's quality."
 _NOTICE_FILE = "DEMO.txt"
-_PRODUCTS = ("autoencoder", "diffusion", "cache", "checkpoints", "tensorboard", "decoded", "samples", "pictures")
+_LIST_TITLE = "The next demo in this folder replaces these files, unless one was changed or added:"
 
 
 def demo(inputs: Sequence[str | os.PathLike], output_dir: str | os.PathLike, modality: str | None = None) -> None:
@@ -48,13 +47,13 @@ def demo(inputs: Sequence[str | os.PathLike], output_dir: str | os.PathLike, mod
 
     Args:
         inputs: files, folders and datalists. Without any, it takes the T1 scan of a head that nibabel ships.
-        output_dir: gets everything. What an earlier demo left there is replaced.
+        output_dir: gets everything. It may hold an earlier demo's unchanged files, which are replaced, but no others.
         modality: that of the scans. By default one is CT if it has values as low as those of air, and else MR.
     """
     folder = Path(output_dir).expanduser().resolve()
     runtime = Runtime()
     scans = find_scans(inputs, modality) if inputs else find_scans(NIBABEL_SCAN, "mri_t1")
-    scans = [scan for scan in scans if not any(scan.path.is_relative_to(folder / name) for name in _PRODUCTS)]
+    scans = [scan for scan in scans if not scan.path.is_relative_to(folder)]
     if not scans:
         raise ValueError(
             f"The demo replaces its results in {folder}, so they can't be its input. Use another --output."
@@ -64,8 +63,12 @@ def demo(inputs: Sequence[str | os.PathLike], output_dir: str | os.PathLike, mod
     scans = [replace(scan, modality=_modality_of(scan)) for scan in scans[:_MOST_SCANS]]
     spacing = _coarse_spacing(scans)
     _clear(folder)
-    with changing_files():
-        _run(scans, Preprocessing(spacing), runtime, folder)
+    try:
+        with changing_files():
+            _run(scans, Preprocessing(spacing), runtime, folder)
+    finally:
+        lines = [_NOTICE, _LIST_TITLE, *sorted(line for _, line in _listing(folder))]
+        (folder / _NOTICE_FILE).write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
 def _run(scans: list[Scan], preprocessing: Preprocessing, runtime: Runtime, folder: Path) -> None:
@@ -109,19 +112,26 @@ def _coarse_spacing(scans: Sequence[Scan]) -> list[float]:
     return spacing.tolist()
 
 
+def _listing(folder: Path) -> Iterator[tuple[Path, str]]:
+    """Each file, with a line that tells it from a changed one. Hidden files, as a file browser leaves, don't count."""
+    for path in folder.rglob("[!.]*"):
+        if not path.is_dir() and path != folder / _NOTICE_FILE:
+            stat = path.lstat()
+            yield path, f"{path.relative_to(folder).as_posix()!r}, {stat.st_size} bytes, written at {stat.st_mtime_ns}"
+
+
 def _clear(folder: Path) -> None:
-    """Make room for a new demo, but never at the cost of a real run."""
-    present = [folder / name for name in _PRODUCTS if (folder / name).exists()]
-    if present and not (folder / _NOTICE_FILE).is_file():
-        raise FileExistsError(f"{present[0]} is not from a demo, and would be replaced. Use another --output.")
-    for file in folder.glob(f"*/{WEIGHTS_FILE}"):
-        if file.parent not in present:  # It may be the demo's own, trained further, or may need the demo's.
-            raise FileExistsError(f"{file.parent} shows that you have trained in {folder}. Use another --output.")
-    for path in present:
-        shutil.rmtree(path)
+    """Remove the files that an earlier demo has listed as its own, and refuse a folder that has any other."""
+    notice = folder / _NOTICE_FILE
+    own = notice.read_text(encoding="utf-8").splitlines() if notice.exists() else []
+    for path, line in _listing(folder):
+        if line not in own:
+            raise FileExistsError(f"{path} is not from a demo, or has changed since. Use another --output.")
+    for path, _ in list(_listing(folder)):
+        path.unlink()
+        with suppress(OSError):  # Its folder goes with the last file.
+            path.parent.rmdir()
     folder.mkdir(parents=True, exist_ok=True)
-    warning = f"The next demo in this folder replaces: {', '.join(_PRODUCTS)}."
-    (folder / _NOTICE_FILE).write_text(f"{_NOTICE}\n{warning}\n", encoding="utf-8")
 
 
 def _draw_reconstructions(

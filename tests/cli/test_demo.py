@@ -26,14 +26,10 @@ def test_the_demo_learns_the_scan_that_nibabel_ships(tmp_path, capsys):
     assert true > 20 * np.log10(width / source.std()) + 3  # the best constant, and then half its squared error
 
 
-def test_the_demo_takes_your_own_scan_and_replaces_an_earlier_demo(tmp_path, capsys, monkeypatch):
+def test_the_demo_takes_your_own_scan(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(demo, "_AUTOENCODER_STEPS", 1)
     monkeypatch.setattr(demo, "_DIFFUSION_STEPS", 1)
     scans, folder = tiny.write_scans(tmp_path / "scans").parent, tmp_path / "demo"
-    folder.mkdir()
-    (folder / "DEMO.txt").touch()
-    (folder / "checkpoints").mkdir()
-    (folder / "checkpoints" / "autoencoder.pt").write_text("from an earlier demo")
     assert main(["demo", str(scans / "d.nii.gz"), "--output", str(folder)]) == 0
 
     output = capsys.readouterr().out
@@ -43,6 +39,11 @@ def test_the_demo_takes_your_own_scan_and_replaces_an_earlier_demo(tmp_path, cap
     assert "demonstration model" in output
     assert sorted(path.name for path in folder.rglob("*.png")) == ["ct_seed0_000.png", "d.png"]
 
+    monkeypatch.setattr(demo, "_run", lambda *_: None)
+    (folder / "pictures/.DS_Store").touch()
+    assert main(["demo", "--output", str(folder)]) == 0
+    assert [path.name for path in folder.rglob("[!.]*") if path.is_file()] == ["DEMO.txt"]
+
 
 def test_the_demo_never_replaces_a_real_run(tmp_path, capsys):
     tiny.AUTOENCODER().save_pretrained(tmp_path / "autoencoder")
@@ -51,10 +52,22 @@ def test_the_demo_never_replaces_a_real_run(tmp_path, capsys):
     assert (tmp_path / "autoencoder" / "model.safetensors").exists()
 
 
-def test_the_demo_leaves_its_folder_alone_once_you_have_trained_there(tmp_path, capsys):
-    (tmp_path / "DEMO.txt").touch()
-    for name in ("autoencoder", "autoencoder_step300"):
-        tiny.AUTOENCODER().save_pretrained(tmp_path / name)
+@pytest.mark.parametrize("name", ["samples/mine.nii.gz", "autoencoder/model.safetensors", "run/diffusion/config.json"])
+def test_a_second_demo_leaves_its_folder_alone_once_you_have_added_or_changed_a_file(
+    name, tmp_path, monkeypatch, capsys
+):
+    def interrupted(*_):
+        tiny.AUTOENCODER().save_pretrained(tmp_path / "autoencoder")
+        raise KeyboardInterrupt
+
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    monkeypatch.setattr(demo, "_run", interrupted)
+    assert [main(["demo", "--output", str(tmp_path)]) for _ in range(2)] == [130, 130]
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    before = files()
     assert main(["demo", "--output", str(tmp_path)]) == 2
-    assert "you have trained in" in capsys.readouterr().err
-    assert (tmp_path / "autoencoder" / "model.safetensors").exists()
+    assert f"{name} is not from a demo" in capsys.readouterr().err
+    assert files() == before
