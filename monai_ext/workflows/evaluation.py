@@ -72,7 +72,7 @@ def evaluate(
     check_budget(runtime, vae, "reconstruct", image_shapes(preprocessing, scans))
     names = [_contrast_names(scan) for scan in scans]
     owners = [scan for scan, own in zip(scans, names, strict=True) for _ in own]
-    on_main(layout, partial(refuse_others, (), [folder / "metrics.csv"]))
+    on_main(layout, partial(refuse_others, [folder / "metrics.csv"]))
     on_main(layout, partial(output_paths, owners, [name for own in names for name in own], folder, ".png"))
     mine: list[dict[str, Any]] = []
 

@@ -68,6 +68,14 @@ def test_an_input_is_never_overwritten(tmp_path):
     assert [path.read_bytes() for path in sorted(moved.iterdir())] == before
 
 
+def test_a_moved_source_is_kept_although_it_has_our_mark(tmp_path):
+    reconstruct(write_scan(tmp_path / "a.nii"), weights(tmp_path), tmp_path / "scans", modality="ct")
+    encode(tmp_path / "scans", tmp_path, preprocessing=Preprocessing(intensity_range=(-1000, 1000)))
+    moved = shutil.move(tmp_path / "scans", tmp_path / "moved")
+    with pytest.raises(ValueError, match="would overwrite a scan"):
+        decode(weights(tmp_path), tmp_path / "cache", moved)
+
+
 def test_clashing_names_are_refused_before_any_work(tmp_path):
     for name in ("a.nii", "b.nii", "b.nii.gz"):
         write_scan(tmp_path / "scans" / name)

@@ -79,6 +79,10 @@ def test_a_job_replaces_its_own_results_and_refuses_any_other_file(job, name, dr
     first = files()
     run()
     assert theirs in first and files() == first
+    if not name.endswith(".gz"):
+        theirs.write_text("{}")  # The job's own results lie beside it now.
+        with pytest.raises(ValueError, match=theirs.name):
+            run()
 
 
 def test_a_sample_that_is_the_input_stays(draw):

@@ -15,29 +15,29 @@ from PIL import Image
 from monai_ext.data.io.nifti import description_of
 from monai_ext.utils.files import MARK, PARTIAL, leftovers
 
+# A table has no place for a mark, so the first columns of `evaluate` and of `score` stand for one.
+_OWN_COLUMNS = (b"scan,modality,psnr,", b"sample,modality,nearest_real,")
 
-def is_own(file: Path) -> bool:
-    """Whether a scan, a picture or a JSON file has the mark that this package writes."""
+
+def _is_own(file: Path) -> bool:
+    """Whether a scan, a picture, a table or a JSON file has the mark that this package writes."""
     with suppress(OSError, ValueError, TypeError):
         if file.suffix == ".png":
             with Image.open(file) as picture:
                 return picture.info.get("Software") == MARK
+        if file.suffix == ".csv":
+            return file.read_bytes().startswith(_OWN_COLUMNS)
         if file.suffix == ".json":
             return "monai_ext" in json.loads(file.read_bytes())
         return description_of(file).startswith(MARK)
     return False
 
 
-def refuse_others(files: Iterable[Path], tables: Iterable[Path] = ()) -> None:
-    """
-    Refuse to replace a file that this package didn't write.
-
-    `tables` have no place for a mark, so they count as its own if other results of its own lie beside or below them.
-    """
-    others = [file for file in files if file.is_file() and not is_own(file)]
-    others += [table for table in tables if table.is_file() and not any(map(is_own, table.parent.rglob("*.*")))]
+def refuse_others(files: Iterable[Path]) -> None:
+    """Refuse to replace a file that this package didn't write."""
+    others = [file for file in files if file.is_file() and not _is_own(file)]
     if others:
-        more = f" and {len(others) - 1} more files" if len(others) > 1 else ""
+        more = f" and {len(others) - 1} more" if len(others) > 1 else ""
         raise ValueError(
             f"The output would overwrite {others[0]}{more}, which this release of monai-ext didn't write. Choose "
             "another output folder."

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from monai_ext import __version__
 from monai_ext.data.cache import nvidia
 from monai_ext.data.cache.entry import Entry
 from monai_ext.data.cache.noise import draw_latent, noise_seed
@@ -70,7 +71,7 @@ def export_cache(settings: ExportSettings) -> Report:
     ]
     seeds = [noise_seed(settings.sample, settings.seed, name) for name in names]
     lists = [folder / f"datalist_{name}.json" for name in ("emb", "controlnet", "controlnet_ddpm")]
-    refuse_others((folder / f"{name}{nvidia.SUFFIX}.json" for name in names), lists)
+    refuse_others([*lists, *(folder / f"{name}{nvidia.SUFFIX}.json" for name in names)])
     if any(map(label_map_path, scans)):
         output_paths(scans, names, folder, nvidia.LABEL_SUFFIX)
     paths = output_paths(scans, names, folder, nvidia.SUFFIX)
@@ -120,7 +121,7 @@ def _write_datalists(folder: Path, exports: list[_Export]) -> None:
         }
     with changing_files():
         for name, datalist in datalists.items():
-            write_atomically(folder / name, json.dumps(datalist, indent=2).encode())
+            write_atomically(folder / name, json.dumps({"monai_ext": __version__, **datalist}, indent=2).encode())
 
     left_out = [label_map_path(export.entry.scan) for export in exports if export.has_latent and not export.has_label]
     missing = [path for path in left_out if path and not path.exists()]

@@ -57,14 +57,10 @@ def score(settings: ScoreSettings) -> dict[str, Any]:
     )
     folder = Path(settings.output_dir).expanduser()
     outputs = [folder / "score.json", folder / "score.csv"]
-    datalists = {scan.datalist for scan in (*sample_scans, *real_scans) if scan.datalist}
-    for output in outputs:
-        if output.exists() and any(output.samefile(datalist) for datalist in datalists):
-            raise ValueError(f"The output {output} would overwrite that datalist. Choose another output folder.")
+    pictures = (file for kind in ("examples", "closest", "labels") for file in folder.glob(f"*_{kind}.png"))
+    refuse_others([*outputs, *pictures])
     fields_of_view, grids = typical_grids(sample_scans, real_scans)
     extractor = load_extractor(features, device)
-    pictures = (file for kind in ("examples", "closest", "labels") for file in folder.glob(f"*_{kind}.png"))
-    refuse_others([outputs[0], *pictures], outputs[1:])
     prepare_output(folder, outputs)
 
     report = Report()

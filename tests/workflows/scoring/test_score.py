@@ -234,7 +234,7 @@ def test_files_that_cannot_be_used_are_named_and_the_others_are_scored(tmp_path)
         ({"modality": None}, "modality of the samples is missing"),
         ({"real": "mr.csv"}, "The samples are ct, but the real scans are mri_t1"),
         ({"real": "."}, "both a sample and a real scan"),
-        ({"real": "report/score.csv"}, "would overwrite that datalist"),
+        ({"real": "report/score.csv"}, r"would overwrite .*score\.csv"),
         ({"real": "missing.nii"}, "missing.nii doesn't exist"),
         ({"segmenter_steps": -1}, "segmenter_steps is -1"),
         ({"slices": 1}, "from 2 to 256"),
@@ -252,6 +252,16 @@ def test_refusals(tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
         run(tmp_path, **options)
     assert not (tmp_path / "report/score.json").exists()
+
+
+def test_a_table_of_the_users_is_kept_although_results_lie_beside_it(tmp_path):
+    write_set(tmp_path / "real", [texture(0)])
+    write_set(tmp_path / "synth", [texture(1)])
+    assert run(tmp_path) == run(tmp_path)
+    (tmp_path / "report/score.csv").write_text("sample,rating\n00.nii,good\n")
+    with pytest.raises(ValueError, match=r"would overwrite .*score\.csv"):
+        run(tmp_path)
+    assert table(tmp_path) == [{"sample": "00.nii", "rating": "good"}]
 
 
 def test_without_the_extra_the_command_says_how_to_get_it(tmp_path, monkeypatch, capsys):
