@@ -47,6 +47,8 @@ def test_the_configs_do_what_the_functions_do(tmp_path):
     [
         ({"num_split": 2}, "no key `num_split`. Did you mean `num_splits`"),
         ({"colour": "red"}, "no key `colour`. Its keys are: cache_dir, compile"),
+        ({"preprocesing": "$None"}, "no key `preprocesing`. Did you mean `preprocessing`"),
+        ({"my_job": "$None"}, "`dataset_dir` or `datalist` is missing"),
         ({}, "`dataset_dir` or `datalist` is missing"),
         ({"datalist": "list.json", "cache_dir": "cache"}, "`weights` is missing.*--weights VALUE"),
         ({"mine": "own key", "datalist": "@mine"}, "`weights` is missing"),
@@ -66,14 +68,6 @@ def test_a_key_of_another_config_is_accepted_in_an_overlay_and_refused_as_a_flag
         with pytest.raises(RuntimeError) as failure:
             bundle.run(config_file=[str(CONFIGS / "decode.yaml"), str(overlay)], logging_file=False, **arguments)
         assert message in str(failure.value.__cause__)
-
-
-def test_a_mistyped_block_is_a_warning(caplog):
-    with pytest.raises(RuntimeError):
-        run("encode", preprocesing="$None", my_job="$None")
-    assert [message for message in caplog.messages if "Nothing refers" in message] == [
-        "Nothing refers to the key `preprocesing`. Did you mean `preprocessing`?"
-    ]
 
 
 @pytest.mark.parametrize(

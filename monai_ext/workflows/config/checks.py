@@ -32,7 +32,11 @@ _PATH_KEY = re.compile(r"(^|_|::)(dir|weights|datalist|masks?|given|init|inpaint
 
 
 def check_unknown_keys(config: Mapping[str, Any], flags: Collection[str]) -> None:
-    """Refuse a setting that nothing refers to. Unless it is one of the `flags`, another config may have it."""
+    """
+    Refuse a setting that nothing refers to. Unless it is one of the `flags`, another config may have it.
+
+    A component or an expression may be there for `--run_id` to name, so it passes unless its name is nearly a key's.
+    """
     used = {*(reference.partition("::")[0] for reference in references(config)), "bundle_root"}
     known = sorted(key for key in config if key in used and not key.startswith("_"))
     for key, value in config.items():
@@ -43,13 +47,15 @@ def check_unknown_keys(config: Mapping[str, Any], flags: Collection[str]) -> Non
                 raise ValueError(f"This config has no key `{key}`. Put the settings under it at the top level.")
         elif key in packaged_keys() and key not in flags:
             continue
-        elif key in packaged_keys() or is_plain(value):
+        elif key in packaged_keys() or is_plain(value) or difflib.get_close_matches(key, known, cutoff=0.85):
             plain = [name for name in known if is_plain(config[name]) or isinstance(config[name], str)]
-            close = difflib.get_close_matches(key, plain, n=1)
+            close = difflib.get_close_matches(key, plain if is_plain(value) else known, n=1)
             hint = f"Did you mean `{close[0]}`?" if close else f"Its keys are: {', '.join(plain)}."
             raise ValueError(f"This config has no key `{key}`. {hint}")
-        else:
-            _check_unused_block(key, value, known)
+        elif isinstance(value, dict) and value and "_target_" not in value:
+            raise ValueError(
+                f"Nothing reads the settings under `{key}`, such as `{next(iter(value))}`. Put them at the top level."
+            )
 
 
 @cache
@@ -62,17 +68,6 @@ def _sets_nothing(key: str, block: Any) -> bool:
     if not isinstance(block, dict) or block.get("_target_") != _UNREAD_BLOCKS[key]:
         return False
     return all(value == f"@{name}" for name, value in block.items() if not name.startswith("_"))
-
-
-def _check_unused_block(key: str, block: Any, known: Sequence[str]) -> None:
-    """A component or an expression may be there for `--run_id` or `--net_id` to name."""
-    if isinstance(block, dict) and block and "_target_" not in block:
-        raise ValueError(
-            f"Nothing reads the settings under `{key}`, such as `{next(iter(block))}`. Put them at the top level."
-        )
-    close = difflib.get_close_matches(key, known, n=1, cutoff=0.85)
-    if close:
-        logger.warning("Nothing refers to the key `%s`. Did you mean `%s`?", key, close[0])
 
 
 def check_required_keys(config: Mapping[str, Any], required: Sequence[Requirement]) -> None:
