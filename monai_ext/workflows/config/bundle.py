@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from traceback import walk_stack
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any
 
 from monai import bundle
 from monai.bundle import ConfigParser
@@ -34,7 +34,7 @@ def check_keys(required: Sequence[Requirement] = ()) -> None:
     as mistyped if it holds a plain value and nothing refers to it. A key of another packaged config is accepted in an
     overlay, which may serve several, and refused as a flag. A path with a ``#`` is refused, because MONAI changes it.
 
-    From the command line, a component that later refuses its arguments ends the run with its message and status 2.
+    From the command line, a later refusal or failure ends the run with its message and the commands' exit status.
 
     Args:
         required: keys that must not be null. Of a list in their place, one is enough. ``{block: list}`` asks for one
@@ -53,14 +53,9 @@ def check_keys(required: Sequence[Requirement] = ()) -> None:
 
 
 def run_job(job: Callable[[], Any]) -> Any:
-    """Call a component that has ``_mode_: callable``. From the command line, it ends with the commands' exit status."""
-    try:
-        with noting_failure():
-            return job()
-    except FailedInputsError as error:
-        _stop(error, 1)
-    except (ValueError, OSError) as error:
-        _stop(error, exit_status())
+    """Call a component that has ``_mode_: callable``. If it fails, this process doesn't wait for the other ranks."""
+    with noting_failure():
+        return job()
 
 
 def copy_bundle(folder: str | Path) -> Path:
@@ -79,9 +74,9 @@ def copy_bundle(folder: str | Path) -> Path:
 
 
 def config_mistake(error: BaseException) -> Exception | None:
-    """The error to show in one line, if this one is MONAI's report of a mistake in a config. Otherwise None."""
+    """The error to show in one line, if this one is MONAI's report of a mistake or of failed inputs. Otherwise None."""
     cause = error.__cause__
-    if type(error) is RuntimeError and isinstance(cause, ValueError | OSError):
+    if type(error) is RuntimeError and isinstance(cause, ValueError | OSError | FailedInputsError):
         return cause
     if isinstance(error, ModuleNotFoundError) and str(error).startswith("Cannot locate"):
         return ValueError(f"{error} Check that `_target_`.")
@@ -118,14 +113,7 @@ def _report_refusal(
     """A `sys.excepthook` that takes a component's refusal out of the `RuntimeError` in which MONAI wraps it."""
     mistake = config_mistake(error)
     if mistake:
-        _stop(mistake, exit_status())
-    otherwise(kind, error, traceback)
-
-
-def _stop(error: Exception, status: int) -> NoReturn:
-    """Under ``python -m monai.bundle``, the message would be buried in the middle of several tracebacks."""
-    if _is_command_line():
         # Not sys.stderr: torch.distributed's own hook replaces that with a buffer, which an exit would lose.
-        print(f"error: {error}", file=sys.__stderr__)
-        raise SystemExit(status)
-    raise error
+        print(f"error: {mistake}", file=sys.__stderr__)
+        raise SystemExit(exit_status())
+    otherwise(kind, error, traceback)
