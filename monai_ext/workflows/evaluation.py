@@ -6,6 +6,7 @@ import logging
 import math
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -24,7 +25,6 @@ from monai_ext.settings.batch import EvaluateSettings
 from monai_ext.settings.functions import job
 from monai_ext.utils.files import printable
 from monai_ext.utils.pictures import draw, error_planes, image_planes, save_picture
-from monai_ext.utils.status import changing_files
 from monai_ext.utils.tables import write_csv
 from monai_ext.workflows.batch.output_folder import refuse_others
 from monai_ext.workflows.batch.pipeline import Job, Reserve, on_main, run_jobs
@@ -36,7 +36,6 @@ from monai_ext.workflows.batch.preflight import (
     output_paths,
     preprocessing_for,
 )
-from monai_ext.workflows.batch.report import FailedInputsError
 from monai_ext.workflows.metrics import compare
 from monai_ext.workflows.reconstruction import round_trip
 
@@ -70,39 +69,29 @@ def evaluate(
     vae = load_autoencoder(runtime, settings.weights)
     preprocessing = preprocessing_for(vae, preprocessing, scans)
     check_budget(runtime, vae, "reconstruct", image_shapes(preprocessing, scans))
-    names = [_contrast_names(scan) for scan in scans]
-    owners = [scan for scan, own in zip(scans, names, strict=True) for _ in own]
+    names = [name for scan in scans for name in _contrast_names(scan)]
+    owners = [scan for scan in scans for _ in _contrast_names(scan)]
     on_main(layout, partial(refuse_others, [folder / "metrics.csv"]))
-    on_main(layout, partial(output_paths, owners, [name for own in names for name in own], folder, ".png"))
-    mine: list[dict[str, Any]] = []
+    on_main(layout, partial(output_paths, owners, names, folder, ".png"))
+    rows: list[dict[str, Any]] = []
 
-    def read(scan: Scan, names: list[str], reserve: Reserve) -> Job:
+    def read(scan: Scan, reserve: Reserve) -> Job:
         reserve(preprocessing.peak_memory(scan) * _MEMORY_FACTOR)
         image, geometry = preprocessing(scan)
 
         def finish(results: list[torch.Tensor]) -> str:
-            result = results[0][0]
-            rows = [
-                _assess(name, modality, channel, geometry, image, result, vae.downsampling, folder)
-                for channel, (name, modality) in enumerate(zip(names, scan.checked_modalities(), strict=True))
-            ]
-            mine.extend(rows)
+            rows.extend(_assess(scan, geometry, image, results[0][0], vae.downsampling, folder))
             return "evaluated"
 
         return Job([image], finish)
 
-    readers = {str(scan.path): partial(read, scan, own) for scan, own in zip(scans, names, strict=True)}
-    failure = None
-    try:
-        run_jobs("Evaluating", readers, partial(round_trip, runtime, vae), runtime)
-    except FailedInputsError as error:
-        failure = error
-    rows = sorted((row for of_rank in layout.collect(mine) for row in of_rank), key=lambda row: row["scan"])
-    if rows:
-        with changing_files():
+    def write_table() -> None:
+        rows[:] = sorted(chain(*layout.collect(rows)), key=lambda row: row["scan"])
+        if rows:
             on_main(layout, partial(_write_table, rows, folder / "metrics.csv"))
-    if failure:
-        raise failure
+
+    readers = {str(scan.path): partial(read, scan) for scan in scans}
+    run_jobs("Evaluating", readers, partial(round_trip, runtime, vae), runtime, then=write_table)
     return rows
 
 
@@ -130,41 +119,36 @@ def _contrast_names(scan: Scan) -> list[str]:
 
 
 def _assess(
-    name: str,
-    modality: str,
-    channel: int,
-    geometry: Geometry,
-    image: torch.Tensor,
-    result: torch.Tensor,
-    factor: int,
-    folder: Path,
-) -> dict[str, Any]:
-    """Draw one contrast's picture, and return its row. `factor` is the autoencoder's downsampling."""
-    if not is_finite(result):
+    scan: Scan, geometry: Geometry, images: torch.Tensor, results: torch.Tensor, factor: int, folder: Path
+) -> list[dict[str, Any]]:
+    """Draw each contrast's picture, and return its row. `factor` is the autoencoder's downsampling."""
+    if not is_finite(results):
         raise ValueError("the reconstruction has NaN or infinite values. Check the weights and the precision.")
     x, y, z = geometry.extent
-    image = image[channel, None, :x, :y, :z]
-    result = result[channel, None, :x, :y, :z]
-    low, high = geometry.intensity_ranges[channel]
-    width = high - low
-    small = interpolate(image[None], [math.ceil(n / factor) for n in geometry.extent], mode="trilinear")
-    trilinear = interpolate(small, geometry.extent, mode="trilinear")[0]
-    ours = compare(result, image, width)
-    theirs = compare(trilinear, image, width)
+    rows: list[dict[str, Any]] = []
+    for channel, (name, modality) in enumerate(zip(_contrast_names(scan), scan.checked_modalities(), strict=True)):
+        image = images[channel, None, :x, :y, :z]
+        result = results[channel, None, :x, :y, :z]
+        low, high = geometry.intensity_ranges[channel]
+        width = high - low
+        small = interpolate(image[None], [math.ceil(n / factor) for n in geometry.extent], mode="trilinear")
+        trilinear = interpolate(small, geometry.extent, mode="trilinear")[0]
+        ours = compare(result, image, width)
+        theirs = compare(trilinear, image, width)
 
-    limit = f"{_ERROR_LIMIT * width:.4g}{' HU' if is_ct(modality) else ''}"
-    planes = {
-        printable(name): image_planes(image),
-        f"reconstruction: {ours['psnr']:.1f} dB": image_planes(result),
-        f"its error, from blue at -{limit} to red at +{limit}": error_planes(result - image, _ERROR_LIMIT),
-        f"trilinear, {factor}× down and up: {theirs['psnr']:.1f} dB": image_planes(trilinear),
-        "its error": error_planes(trilinear - image, _ERROR_LIMIT),
-    }
-    save_picture(draw(planes, geometry.extent, geometry.spacing), folder / f"{name}.png")
-    row: dict[str, Any] = {"scan": name, "modality": modality}
-    for metric in ours:
-        row |= {metric: ours[metric], f"trilinear_{metric}": theirs[metric]}
-    return row
+        limit = f"{_ERROR_LIMIT * width:.4g}{' HU' if is_ct(modality) else ''}"
+        planes = {
+            printable(name): image_planes(image),
+            f"reconstruction: {ours['psnr']:.1f} dB": image_planes(result),
+            f"its error, from blue at -{limit} to red at +{limit}": error_planes(result - image, _ERROR_LIMIT),
+            f"trilinear, {factor}× down and up: {theirs['psnr']:.1f} dB": image_planes(trilinear),
+            "its error": error_planes(trilinear - image, _ERROR_LIMIT),
+        }
+        save_picture(draw(planes, geometry.extent, geometry.spacing), folder / f"{name}.png")
+        rows.append({"scan": name, "modality": modality})
+        for metric in ours:
+            rows[-1] |= {metric: ours[metric], f"trilinear_{metric}": theirs[metric]}
+    return rows
 
 
 def _write_table(rows: list[dict[str, Any]], path: Path) -> None:

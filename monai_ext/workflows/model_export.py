@@ -38,7 +38,6 @@ def export_model(settings: ModelExportSettings) -> Path:
 
     Beside it goes a JSON file of the same name with the network's definition, under the keys of NVIDIA's
     `config_network_*.json`.
-
     """
     output = Path(settings.output).expanduser()
     if output.suffix.lower() not in (".pt", ".pth") or output.is_dir():

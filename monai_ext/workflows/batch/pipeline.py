@@ -64,6 +64,7 @@ def run_jobs(
     readers: Mapping[str, Reader | Sequence[Reader]],
     network: Callable[..., Any] = lambda batch: batch,
     runtime: Runtime | None = None,
+    then: Callable[[], None] = lambda: None,
 ) -> Report:
     """
     Share the inputs among the groups of ranks, and do them all. Raises `FailedInputsError` on every rank if any failed.
@@ -76,6 +77,7 @@ def run_jobs(
             outputs may have a list with a function for each. If that list is empty, the input is `unchanged`.
         network: takes a batch of one volume.
         runtime: that of the network. Without one, this process does all the inputs.
+        then: is called on every rank after the last input, also if some failed.
     """
     layout = runtime.layout if runtime else Layout()
     report = Report()
@@ -92,10 +94,13 @@ def run_jobs(
         total.done |= dict(sorted(part.done.items()))
         total.failed |= part.failed
     total.done = {name: outcome for name, outcome in total.done.items() if name not in total.failed}
-    try:
-        return conclude(total, title, layout.is_main)
-    finally:  # torchrun stops all ranks once one exits with an error, which must not cut the summary off.
-        layout.collect(None)
+    if layout.is_main:
+        logger.info("%s: %s.", title, total)
+    then()
+    layout.collect(None)  # torchrun stops all ranks once one exits with an error, which must not cut the summary off.
+    if total.failed:
+        raise FailedInputsError(total)
+    return total
 
 
 def failing(error: Exception) -> Reader:
@@ -111,15 +116,6 @@ def image_memory(geometry: Geometry) -> int:
     """The bytes to reserve for an image that is brought from one of its grids to the other: two float32 copies."""
     voxels = max(math.prod(geometry.padded_size), math.prod(geometry.original_size))
     return 2 * 4 * voxels * len(geometry.intensity_ranges)
-
-
-def conclude(report: Report, title: str, log: bool = True) -> Report:
-    """Sum up a job, and raise if any of its inputs failed."""
-    if log:
-        logger.info("%s: %s.", title, report)
-    if report.failed:
-        raise FailedInputsError(report)
-    return report
 
 
 @contextmanager

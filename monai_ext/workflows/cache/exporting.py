@@ -24,11 +24,10 @@ from monai_ext.settings.batch import ExportSettings
 from monai_ext.settings.functions import job
 from monai_ext.utils.fields import is_blank
 from monai_ext.utils.files import write_atomically
-from monai_ext.utils.status import changing_files
 from monai_ext.workflows.batch.output_folder import refuse_others
 from monai_ext.workflows.batch.pipeline import Job, Reserve, failing, image_memory, run_jobs
 from monai_ext.workflows.batch.preflight import output_paths
-from monai_ext.workflows.batch.report import FailedInputsError, Report
+from monai_ext.workflows.batch.report import Report
 
 logger = logging.getLogger(__name__)
 
@@ -77,14 +76,9 @@ def export_cache(settings: ExportSettings) -> Report:
     paths = output_paths(scans, names, folder, nvidia.SUFFIX)
     exports = dict(zip(entries, map(_Export, entries.values(), names, paths, seeds), strict=True))
 
-    readers = {str(file): partial(_read, cache, file, export) for file, export in exports.items()}
-    try:
-        report = run_jobs("Exporting", {str(file): failing(error) for file, error in damaged.items()} | readers)
-    except FailedInputsError:
-        _write_datalists(folder, list(exports.values()))
-        raise
-    _write_datalists(folder, list(exports.values()))
-    return report
+    readers = {str(file): failing(error) for file, error in damaged.items()}
+    readers |= {str(file): partial(_read, cache, file, export) for file, export in exports.items()}
+    return run_jobs("Exporting", readers, then=partial(_write_datalists, folder, list(exports.values())))
 
 
 def _read(cache: LatentCache, file: Path, export: _Export, reserve: Reserve) -> Job:
@@ -119,9 +113,8 @@ def _write_datalists(folder: Path, exports: list[_Export]) -> None:
             section: [{key: value for key, value in entry.items() if key != "modality"} for entry in entries]
             for section, entries in controlnet.items()
         }
-    with changing_files():
-        for name, datalist in datalists.items():
-            write_atomically(folder / name, json.dumps({"monai_ext": __version__, **datalist}, indent=2).encode())
+    for name, datalist in datalists.items():
+        write_atomically(folder / name, json.dumps({"monai_ext": __version__, **datalist}, indent=2).encode())
 
     left_out = [label_map_path(export.entry.scan) for export in exports if export.has_latent and not export.has_label]
     missing = [path for path in left_out if path and not path.exists()]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from contextlib import suppress
-from dataclasses import replace as with_fields
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -60,7 +60,7 @@ def _find_embeddings(inputs: Inputs, modality: str | None, dataset_dir: str | os
     for scan in sorted(find_scans(inputs, modality, dataset_dir), key=lambda scan: bool(scan.datalist)):
         if scan.datalist or nvidia.is_embedding(scan.path):
             path = nvidia.embedding_path(scan.path)
-            found[path] = with_fields(scan, path=path, other_paths=())
+            found[path] = replace(scan, path=path, other_paths=())
     if not found:
         raise ValueError(f"There are no latents named {nvidia.PATTERN} among the inputs.")
     scans = [found[path] for path in sorted(found, key=str)]
@@ -82,7 +82,7 @@ def _hold_out_fold_0(scans: list[Scan]) -> list[Scan]:
     held_out = {scan.path for scan in scans if "training" in scan.sections and scan.fields.get("fold") in (0, "0")}
     if held_out:
         logger.info("%d entries have the fold 0, so they are held out for validation.", len(held_out))
-    return [with_fields(scan, sections=("validation",)) if scan.path in held_out else scan for scan in scans]
+    return [replace(scan, sections=("validation",)) if scan.path in held_out else scan for scan in scans]
 
 
 def _settings(scan: Scan, weights: str, stored: CacheSettings | None) -> CacheSettings:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
-
-from tqdm.auto import tqdm
 
 from monai_ext.data.cache.entry import scale_factor_of
 from monai_ext.data.cache.store import SETTINGS_FILE, LatentCache, read_headers
 from monai_ext.data.errors import DamageError
-from monai_ext.workflows.batch.pipeline import attempt, conclude
+from monai_ext.workflows.batch.pipeline import Job, Reserve, failing, run_jobs
 from monai_ext.workflows.batch.report import Report
 
 
@@ -49,18 +48,16 @@ def verify_cache(cache_dir: str | os.PathLike) -> Report:
     Raises:
         FailedInputsError: some files are damaged.
     """
-    report = Report()
     try:
         cache = LatentCache(cache_dir)
-    except DamageError:
-        with attempt(str(Path(cache_dir, SETTINGS_FILE)), report):
-            raise
-    else:
-        for file in tqdm(cache.files(), "Verifying", unit="entry"):
-            with attempt(str(file), report):
-                cache.read(file)
-                report.done[str(file)] = "sound"
-    return conclude(report, "Verifying")
+    except DamageError as error:
+        return run_jobs("Verifying", {str(Path(cache_dir, SETTINGS_FILE)): failing(error)})
+    return run_jobs("Verifying", {str(file): partial(_verify, cache, file) for file in cache.files()})
+
+
+def _verify(cache: LatentCache, file: Path, _: Reserve) -> Job:
+    cache.read(file)
+    return Job([], lambda _: "sound")
 
 
 def _tally(values: Iterable[str], most: int = 8) -> str:
