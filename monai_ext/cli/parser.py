@@ -6,6 +6,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from monai_ext import __version__
@@ -68,27 +69,18 @@ def _add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> Non
             continue
         if setting.group not in headings:
             headings[setting.group] = parser.add_argument_group(setting.group)
-        add = headings[setting.group].add_argument
+        add = partial(headings[setting.group].add_argument, help=setting.description.replace("%", "%%"))
         flags = flags_of(setting)
-        text = setting.description.replace("%", "%%")
         is_required = setting.default is REQUIRED
         if not flags[0].startswith("-"):
-            add(name, metavar=flags[0], nargs="?" if kind.nargs == 1 and not is_required else kind.nargs, help=text)
+            add(name, metavar=flags[0], nargs="?" if kind.nargs == 1 and not is_required else kind.nargs)
         elif kind is SWITCH and _undoes_overlays(settings, name):
-            add(*flags, dest=name, metavar=kind.metavar, nargs="?", const="true", help=text)
+            add(*flags, dest=name, metavar=kind.metavar, nargs="?", const="true")
         elif kind is SWITCH:
-            add(*flags, dest=name, action="store_const", const="true", help=text)
+            add(*flags, dest=name, action="store_const", const="true")
         else:
             action = "extend" if kind.repeats else "store"
-            add(
-                *flags,
-                dest=name,
-                metavar=kind.metavar,
-                nargs=kind.nargs,
-                action=action,
-                required=is_required,
-                help=text,
-            )
+            add(*flags, dest=name, metavar=kind.metavar, nargs=kind.nargs, action=action, required=is_required)
 
 
 def _read(settings: type[Settings], name: str, words: str | list[str]) -> Any:

@@ -32,16 +32,9 @@ def _word(words: Sequence[str]) -> str:
     return words[0]
 
 
-def one_number(words: Sequence[str]) -> Any:
-    return _number(words[0])
-
-
-def numbers(words: Sequence[str]) -> list:
-    return [_number(word) for word in words]
-
-
-def one_or_more_numbers(words: Sequence[str]) -> Any:
-    return one_number(words) if len(words) == 1 else numbers(words)
+def numbers(words: Sequence[str]) -> Any:
+    """One number, or a list of several."""
+    return _number(words[0]) if len(words) == 1 else [_number(word) for word in words]
 
 
 @dataclass(frozen=True)
@@ -66,7 +59,7 @@ class Kind:
 
 def whole(minimum: int | None, maximum: int | None = None) -> Kind:
     """An integer within these bounds."""
-    return Kind("N", partial(integer, minimum=minimum, maximum=maximum), one_number)
+    return Kind("N", partial(integer, minimum=minimum, maximum=maximum), numbers)
 
 
 def choice(*names: str) -> Kind:
@@ -136,10 +129,10 @@ SWITCH = Kind("true|false", flag, _switch, nargs=0)
 COUNT = whole(1)
 NATURAL = whole(0)
 SEED = whole(0, 2**64 - 1)
-AMOUNT = Kind("X", amount, one_number)
-PROBABILITY = Kind("P", probability, one_number)
-VOXELS = Kind("N", partial(per_axis, kind=int), one_or_more_numbers, "+")
-MILLIMETRES = Kind("MM", partial(per_axis, kind=float), one_or_more_numbers, "+")
+AMOUNT = Kind("X", amount, numbers)
+PROBABILITY = Kind("P", probability, numbers)
+VOXELS = Kind("N", partial(per_axis, kind=int), numbers, "+")
+MILLIMETRES = Kind("MM", partial(per_axis, kind=float), numbers, "+")
 LABELS = Kind("N", partial(_labels, minimum=0), numbers, "*")
 #: Labels other than the background's.
 LESIONS = Kind("N", partial(_labels, minimum=1), numbers, "*")

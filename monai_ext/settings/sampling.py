@@ -55,7 +55,7 @@ class GenerateSettings(Settings):
     init: Inputs | None = _real(None, _SCANS, "a scan to add noise to and denoise again; one for each contrast")
     strength: float | None = _real(
         None,
-        Kind("S", read=kinds.one_number),
+        Kind("S", read=kinds.numbers),
         "how much of init becomes noise: above 0, up to 1 (default: 0.5, or 1 with inpaint)",
     )
     inpaint: Any = _real(None, Kind("MASK"), "a label map; where it is 0, the voxels of init are kept")

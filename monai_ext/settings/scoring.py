@@ -28,6 +28,6 @@ class ScoreSettings(OutputSettings):
     features: Any = setting(
         "facebook/dinov2-small", Kind("MODEL"), "an image model of the Hugging Face Hub, by its name or its folder"
     )
-    slices: int = setting(8, kinds.whole(None), "how many slices to take from each scan in each plane")
+    slices: int = setting(8, kinds.whole(2, 256), "how many slices to take from each scan in each plane")
     segmenter_steps: int = setting(400, kinds.NATURAL, "how long to train each segmenter; 0 skips them")
     device: Any = redeclared(RuntimeSettings, "device", group="")

@@ -17,7 +17,7 @@ Inputs = Location | Sequence[Location]
 
 _reading = partial(setting, group="reading")
 _preparing = partial(setting, group="preprocessing (default: that of the cache, the resumed run or the autoencoder)")
-_numbers = partial(Kind, read=kinds.one_or_more_numbers, nargs="+")
+_numbers = partial(Kind, read=kinds.numbers, nargs="+")
 _running = partial(setting, group="running the networks")
 
 
@@ -42,7 +42,7 @@ class PreprocessingSettings(Settings):
         None, _numbers("MM"), "resample to this voxel size: one number, three, or native for each scan's own"
     )
     grid: str | None = _preparing(None, kinds.choice("pad", "maisi"), "pad each axis, or resize it as NVIDIA does")
-    max_voxels: int = _reading(2048**3, Kind("N", read=kinds.one_number), "refuse larger scans")
+    max_voxels: int = _reading(2048**3, Kind("N", read=kinds.numbers), "refuse larger scans")
     intensity_range: Sequence[Any] | None = _preparing(
         None,
         _numbers("LOW HIGH"),

@@ -50,7 +50,7 @@ class TrainerSettings(Settings):
     )
     ema_decay: float | None = _loop(
         None,
-        Kind("X", _decay, kinds.one_number),
+        Kind("X", _decay, kinds.numbers),
         "validate and save an average of the weights with this decay, such as 0.999; 0 turns it off",
         kept=True,
         new_run=0.0,
@@ -77,7 +77,7 @@ class DiffusionTrainerSettings(TrainerSettings):
     )
     scale_factor: float | None = setting(
         None,
-        Kind("X", read=kinds.one_number),
+        Kind("X", read=kinds.numbers),
         "what latents are multiplied by (default: that of diffusion_weights, or 1 / std of the latents)",
     )
 

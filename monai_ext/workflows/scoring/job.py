@@ -30,8 +30,6 @@ from monai_ext.workflows.scoring.verdict import left_out, verdict
 
 logger = logging.getLogger(__name__)
 
-_MOST_SLICES = 256
-
 
 @job(ScoreSettings, "samples", "real", "output_dir")
 def score(settings: ScoreSettings) -> dict[str, Any]:
@@ -49,8 +47,6 @@ def score(settings: ScoreSettings) -> dict[str, Any]:
         FailedInputsError: some files couldn't be used. The results for all others are written.
     """
     features = settings.features
-    if not 2 <= settings.slices <= _MOST_SLICES:
-        raise ValueError(f"slices is {settings.slices}, but it must be from 2 to {_MOST_SLICES}.")
     device = choose_device(settings.device)
     sample_scans, earlier, real_scans = list_sets(
         settings.samples, settings.real, settings.modality, settings.dataset_dir
