@@ -123,7 +123,9 @@ def _listing(folder: Path) -> Iterator[tuple[Path, str]]:
 def _clear(folder: Path) -> None:
     """Remove the files that an earlier demo has listed as its own, and refuse a folder that has any other."""
     notice = folder / _NOTICE_FILE
-    own = notice.read_text(encoding="utf-8").splitlines() if notice.exists() else []
+    own = notice.read_text(encoding="utf-8").splitlines() if notice.exists() else [_NOTICE]
+    if _NOTICE not in own:
+        raise FileExistsError(f"{notice} is not from a demo. Use another --output.")
     for path, line in _listing(folder):
         if line not in own:
             raise FileExistsError(f"{path} is not from a demo, or has changed since. Use another --output.")

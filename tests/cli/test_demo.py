@@ -52,10 +52,8 @@ def test_the_demo_never_replaces_a_real_run(tmp_path, capsys):
     assert (tmp_path / "autoencoder" / "model.safetensors").exists()
 
 
-@pytest.mark.parametrize("name", ["samples/mine.nii.gz", "autoencoder/model.safetensors", "run/diffusion/config.json"])
-def test_a_second_demo_leaves_its_folder_alone_once_you_have_added_or_changed_a_file(
-    name, tmp_path, monkeypatch, capsys
-):
+@pytest.mark.parametrize("name", ["samples/mine.nii.gz", "autoencoder/model.safetensors", "run/notes.txt", "DEMO.txt"])
+def test_a_second_demo_refuses_once_you_have_added_or_changed_a_file(name, tmp_path, monkeypatch, capsys):
     def interrupted(*_):
         tiny.AUTOENCODER().save_pretrained(tmp_path / "autoencoder")
         raise KeyboardInterrupt
