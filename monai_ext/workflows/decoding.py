@@ -77,7 +77,7 @@ def write_scan(geometry: Geometry, outputs: list[Path], results: list[torch.Tens
 
 def _outputs(entries: Sequence[Entry], output_dir: str | os.PathLike) -> list[list[Path]]:
     outputs = scan_outputs([entry.scan for entry in entries], output_dir)
-    # A source that is a sample has this package's mark, and may have been moved. The cache still knows its content.
+    # A source may have this package's mark too, and may have been moved. The cache still knows its content.
     sizes = {entry.content.size for entry in entries}
     digests = {entry.content.sha256 for entry in entries}
     for paths in outputs:

@@ -93,6 +93,14 @@ def test_a_sample_that_is_the_input_stays(draw):
     assert files() == before
 
 
+def test_a_reconstruction_never_takes_the_place_of_a_sample(draw):
+    [drawn] = draw(size=8)
+    before = files()
+    with pytest.raises(ValueError, match="would overwrite a sample"):
+        reconstruct(write_scan(Path("other", drawn.name)), WEIGHTS, "out", modality="ct")
+    assert files() == before
+
+
 def test_a_rerun_keeps_the_edits_of_the_datalist_and_each_mask_its_section(draw):
     sections = {"training": [{"label": "masks/one/x.nii.gz"}], "test": [{"label": "masks/one/y.nii.gz"}]}
     masks = write_json(Path("masks.json"), sections)

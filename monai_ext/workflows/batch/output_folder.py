@@ -19,7 +19,7 @@ from monai_ext.utils.files import MARK, PARTIAL, leftovers
 _OWN_COLUMNS = (b"scan,modality,psnr,", b"sample,modality,nearest_real,")
 
 
-def _is_own(file: Path) -> bool:
+def is_own(file: Path) -> bool:
     """Whether a scan, a picture, a table or a JSON file has the mark that this package writes."""
     with suppress(OSError, ValueError, TypeError):
         if file.suffix == ".png":
@@ -35,7 +35,7 @@ def _is_own(file: Path) -> bool:
 
 def refuse_others(files: Iterable[Path]) -> None:
     """Refuse to replace a file that this package didn't write."""
-    others = [file for file in files if file.is_file() and not _is_own(file)]
+    others = [file for file in files if file.is_file() and not is_own(file)]
     if others:
         more = f" and {len(others) - 1} more" if len(others) > 1 else ""
         raise ValueError(

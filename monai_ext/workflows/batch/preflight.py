@@ -22,7 +22,7 @@ from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.networks.weights.loading import Autoencoder
 from monai_ext.parallel.budget import too_small
 from monai_ext.runtime.runtime import Runtime
-from monai_ext.workflows.batch.output_folder import prepare_output, refuse_others
+from monai_ext.workflows.batch.output_folder import is_own, prepare_output, refuse_others
 from monai_ext.workflows.batch.pipeline import on_main
 
 logger = logging.getLogger(__name__)
@@ -131,8 +131,11 @@ def scan_outputs(scans: Sequence[Scan], output_dir: str | os.PathLike) -> list[l
     """For each scan, the ``.nii.gz`` output of each of its files, as `output_paths` checks them."""
     root = common_root(scans)
     owners = [scan for scan in scans for _ in scan.paths]
-    paths = iter(output_paths(owners, [name for scan in scans for name in scan.names(root)], output_dir))
-    return [[next(paths) for _ in scan.paths] for scan in scans]
+    paths = output_paths(owners, [name for scan in scans for name in scan.names(root)], output_dir)
+    for path in paths:
+        if path.is_file() and is_own(path.with_suffix("").with_suffix(".json")):  # Only a sample has a record.
+            raise ValueError(f"The output {path} would overwrite a sample. Choose another output folder.")
+    return [[paths.pop(0) for _ in scan.paths] for scan in scans]
 
 
 def _has_contrasts(scan: Scan, count: int) -> bool:
