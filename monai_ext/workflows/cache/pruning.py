@@ -68,7 +68,7 @@ def prune_cache(settings: PruneSettings) -> dict[Path, str]:
             logger.info("%s %s: %s.", "Would remove" if settings.dry_run else "Removing", file.name, reason)
             if not settings.dry_run:
                 file.unlink(missing_ok=True)
-    logger.info("%s %d files.", "Would remove" if settings.dry_run else "Removed", len(reasons))
+    logger.info("Files %s: %d.", "to remove" if settings.dry_run else "removed", len(reasons))
     return reasons
 
 

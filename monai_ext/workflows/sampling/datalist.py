@@ -51,7 +51,7 @@ def update_datalist(folder: Path, pairs: Iterable[tuple[Path, Mapping[str, Any]]
             document.setdefault(record.get("section", "training"), []).append(entry)
     document[_LISTED] = {"scans": list(records)}
     write_atomically(folder / DATALIST, (json.dumps(document, indent=2) + "\n").encode())
-    logger.info("%s has %d pairs of a scan and its mask, which %s lists.", folder, len(records), DATALIST)
+    logger.info("%s lists the pairs of a scan and its mask, %d in all.", folder / DATALIST, len(records))
 
 
 def _image(entry: Any) -> str:

@@ -39,10 +39,10 @@ def verdict(comparison: Comparison) -> str:
 def left_out(document: Mapping[str, Any], earlier: Sequence[Scan]) -> Iterator[str]:
     """Yield what the verdicts of `score.json`'s content don't cover."""
     if earlier:
-        yield f"{len(earlier)} renamed earlier samples, such as {earlier[0].path}, aren't counted. Don't share them."
+        yield f"Renamed earlier samples ({len(earlier)}), such as {earlier[0].path}, aren't counted. Don't share them."
     unknown = document["not_checked"]
     if unknown:
-        yield f"{len(unknown)} files were not checked for copies, such as {unknown[0]}. score.json lists them."
+        yield f"Some files ({len(unknown)}) were not checked for copies, such as {unknown[0]}. score.json lists them."
     if document["failed"]:
         yield "A copy of a real scan that couldn't be used would not be found."
 
