@@ -14,7 +14,7 @@ from monai_ext.diffusion.controlnet import ControlNetModel
 from monai_ext.diffusion.definitions import Definition, takes_flash_attention
 from monai_ext.diffusion.model import DiffusionModel
 from monai_ext.networks import AutoencoderKlMaisi
-from monai_ext.networks.weights.folder import read_model, with_config
+from monai_ext.networks.weights.folder import DATA_KEY, read_model, with_config
 from monai_ext.networks.weights.hub import AUTOENCODERS, DENOISERS, locate
 from monai_ext.networks.weights.pretrained import SavedAutoencoder
 from monai_ext.networks.weights.state_dicts import PLAIN, plain_key, unwrap
@@ -78,8 +78,9 @@ def _autoencoder(path: Path) -> Exported:
         )
     vae = AutoencoderKlMaisi.from_pretrained(path)
     config = vae.config
+    record = {DATA_KEY: vae.data} if vae.data else {}
     # Bare, because some of NVIDIA's scripts look for no wrapper.
-    return with_config(vae.state_dict(), config), {
+    return with_config(vae.state_dict(), config | record), {
         "spatial_dims": config["spatial_dims"],
         "image_channels": config["in_channels"],
         "latent_channels": config["latent_channels"],

@@ -71,6 +71,16 @@ def test_a_released_model_comes_back_with_all_that_it_knew(tmp_path):
     assert DiffusionModel.from_pretrained(file).scale_factor == 0.25
 
 
+def test_an_exported_autoencoder_keeps_the_record_of_its_scans(tmp_path):
+    vae = tiny.AUTOENCODER()
+    vae.data = {"spacing": [2.0, 2.0, 3.0], "pad_to": 4}
+    vae.save_pretrained(tmp_path / "autoencoder")
+    file = export_model(tmp_path / "autoencoder", tmp_path / "vae.pt")
+    assert AutoencoderKlMaisi.from_pretrained(file).data == vae.data
+    state, monais = open_with_monai(file, "autoencoder_def")
+    monais.load_state_dict(state)
+
+
 def test_a_denoiser_without_four_levels_gets_a_warning(tmp_path, caplog):
     export_model(FIXTURES / "diffusion_v1", tmp_path / "model.pt")
     levels = len(json.loads((tmp_path / "model.json").read_text())["diffusion_unet_def"]["num_channels"])
