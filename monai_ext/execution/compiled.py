@@ -14,6 +14,7 @@ from monai_ext.execution.progress import Progress
 from monai_ext.execution.running.boxes import runner_for
 from monai_ext.execution.running.inference import Inference, Schedule
 from monai_ext.execution.running.offload import Store
+from monai_ext.execution.running.stages import grouped
 from monai_ext.execution.running.stagewise import run_stagewise
 from monai_ext.ops.geometry import Conv
 from monai_ext.ops.select import choose_backend
@@ -77,8 +78,7 @@ def _run(
     slabs: int,
     planned: bool,
 ) -> Tensor:
-    count = len(Weights._fields)
-    weights = [Weights(*tensors[start : start + count]) for start in range(0, len(tensors), count)]
+    weights = grouped(tensors)
     backend = choose_backend(dtype, x.device, x.ndim - 2).backend
     runner = runner_for(_nodes(words, integers, floats), x.shape, backend, slabs, True)
     if not planned:
@@ -92,14 +92,7 @@ def _run(
 
 @_run.register_fake
 def _empty_result(
-    x: Tensor,
-    tensors: list[Tensor | None],
-    words: str,
-    integers: list[int],
-    floats: list[float],
-    dtype: torch.dtype,
-    slabs: int,
-    planned: bool,
+    x: Tensor, tensors: Any, words: str, integers: list[int], floats: list[float], dtype: torch.dtype, *_: Any
 ) -> Tensor:
     shapes = [tuple(x.shape)]
     for node in _nodes(words, integers, floats):

@@ -16,6 +16,7 @@ from monai_ext.execution.planning.planner import Plan, PlanRequest, plan_pass, s
 from monai_ext.execution.running.offload import Store
 from monai_ext.execution.settings import Settings
 from monai_ext.ops.backend import Backend
+from monai_ext.ops.cuda.choice import supports_bfloat16
 from monai_ext.ops.geometry import ceil_div
 from monai_ext.ops.select import choose_backend
 from monai_ext.parallel.agreement import check_settings, failing_together
@@ -32,14 +33,6 @@ _OTHER_PLAIN_ELEMENTS = 7 << 28
 # latent's.
 _PLAIN_COPIES = 4
 _LATENT_COPIES = 8
-
-
-def _check_bfloat16(device: torch.device) -> None:
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        raise ValueError(
-            f"max_memory can't be kept in bfloat16 on a {torch.cuda.get_device_name(device)}: cuDNN has no such "
-            "convolution for it, and PyTorch's own takes several GB more. Use float16."
-        )
 
 
 class Pass:
@@ -136,8 +129,11 @@ class Pass:
 
     def plan(self, request: PlanRequest) -> tuple[Plan, Store]:
         """The plan for inference and the place for what it offloads, once all ranks agree and the disk has room."""
-        if self.budget is not None and self.dtype == torch.bfloat16 and self.device.type == "cuda":
-            _check_bfloat16(self.device)
+        if self.budget is not None and self.dtype == torch.bfloat16 and not supports_bfloat16(self.device):
+            raise ValueError(
+                f"max_memory can't be kept in bfloat16 on a {torch.cuda.get_device_name(self.device)}: cuDNN has no "
+                "such convolution for it, and PyTorch's own takes several GB more. Use float16."
+            )
         plan = plan_pass(request, self.budget)
         if self.group is not None:
             loops = [(loop.computed, loop.sources) for graph in plan.loops for loop in graph] if plan else []

@@ -21,10 +21,13 @@ class Settings:
     num_splits: int = 1
     dim_split: int = 0
     spatial_group: dist.ProcessGroup | None = None
-    max_memory: int | None = None
+    max_memory: Any = None
     scratch_dir: str | os.PathLike | None = None
     use_checkpoint: bool = False
     print_info: bool = False
+
+    def __post_init__(self) -> None:
+        self.check_group()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "num_splits":

@@ -17,7 +17,7 @@ from monai_ext.execution.running.stagewise import run_stagewise
 from monai_ext.ops.backend import Kernel
 from monai_ext.ops.memory import spare_bytes
 from monai_ext.ops.select import choose_backend
-from monai_ext.ops.stage import Stage, Weights
+from monai_ext.ops.stage import Weights
 from monai_ext.utils.hardware import free_memory
 
 # The rest of the memory that is free when a pass starts is for its activations.
@@ -43,12 +43,11 @@ class _KeptKernels:
         device = runner.backend.device
         if device not in self._room:
             self._room[device] = _MEMORY_FOR_WEIGHTS * (free_memory(device) or 0)
-        stages = [i for i, node in enumerate(runner.graph.nodes, 1) if isinstance(node.operation, Stage)]
-        size = sum(runner.kernel_bytes(i) for i in stages)
+        size = sum(map(runner.kernel_bytes, runner.steps))
         if size > self._room[device]:
             return None
         self._room[device] -= size
-        return [runner.kernel(i, own) if i in stages else None for i, own in enumerate(weights, 1)]
+        return [runner.kernel(i, own) if i in runner.steps else None for i, own in enumerate(weights, 1)]
 
 
 _kept: ContextVar[_KeptKernels | None] = ContextVar("kept", default=None)

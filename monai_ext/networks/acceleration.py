@@ -32,7 +32,7 @@ from monai_ext.networks.mixins import Mixin, add_mixin, mixins_of, plain_class
 from monai_ext.networks.sequence import PlannedSequence
 from monai_ext.utils.torch_compat import children, has_hooks
 
-__all__ = ["accelerate", "can_accelerate", "constant_weights", "embed_in_slabs"]
+__all__ = ["accelerate", "constant_weights", "embed_in_slabs"]
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -84,7 +84,7 @@ def accelerate(network: Network) -> Network:
         >>> denoiser(torch.randn(1, 4, 8, 8, 8), torch.tensor([500])).shape
         torch.Size([1, 4, 8, 8, 8])
     """
-    if not can_accelerate(network):
+    if not _has_known_block(network):
         raise ValueError(
             f"{type(network).__name__} has no block that the engine knows. Give accelerate one of MONAI's "
             f"{', '.join(cls.__name__ for cls in _NETWORKS)}, or a module that contains one. For an autoencoder, use "
@@ -94,12 +94,11 @@ def accelerate(network: Network) -> Network:
     return network
 
 
-def can_accelerate(network: nn.Module) -> bool:
-    """Whether `accelerate` would find a block."""
+def _has_known_block(network: nn.Module) -> bool:
     if not isinstance(network, nn.Module) or isinstance(network, PlannedSequence):
         return False
     is_fused = _BLOCKS.get(plain_class(network)) in (AcceleratedBlock, AcceleratedEmbedding)
-    return is_fused or any(map(can_accelerate, network.children()))
+    return is_fused or any(map(_has_known_block, network.children()))
 
 
 def embed_in_slabs(embedding: nn.Module, source: Tensor, prepare: Callable[[Tensor], Tensor]) -> Tensor:

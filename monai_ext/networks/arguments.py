@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
 from monai.data import MetaTensor
 
 from monai_ext.utils.arguments import flag, integer
+
+_COUNTS = ("spatial_dims", "in_channels", "out_channels", "latent_channels", "norm_num_groups")
+_SWITCHES = (
+    "with_encoder_nonlocal_attn",
+    "with_decoder_nonlocal_attn",
+    "include_fc",
+    "use_combined_linear",
+    "use_flash_attention",
+    "use_convtranspose",
+)
 
 
 def _per_level(name: str, values: Any, levels: int | None) -> list:
@@ -19,16 +29,14 @@ def _per_level(name: str, values: Any, levels: int | None) -> list:
     return list(values)
 
 
-def checked_architecture(
-    channels_name: str, *, num_res_blocks: Any, attention_levels: Any, norm_eps: Any, **scalars: Any
-) -> dict[str, Any]:
-    """The arguments that define the architecture, in plain types that JSON can hold.
+def checked_architecture(arguments: Mapping[str, Any], channels_name: str) -> dict[str, Any]:
+    """Those of a constructor's arguments that define the architecture, in plain types that JSON can hold.
 
     `channels_name` is the argument that lists each level's channels, which MONAI's two classes call differently.
     """
-    widths = scalars.pop(channels_name)
-    counts = ("spatial_dims", "in_channels", "out_channels", "latent_channels", "norm_num_groups")
-    config: dict[str, Any] = {name: (integer if name in counts else flag)(name, v) for name, v in scalars.items()}
+    config: dict[str, Any] = {name: integer(name, arguments[name]) for name in _COUNTS}
+    config |= {name: flag(name, arguments[name]) for name in _SWITCHES}
+    widths, num_res_blocks, norm_eps = arguments[channels_name], arguments["num_res_blocks"], arguments["norm_eps"]
     if config["spatial_dims"] > 3:
         raise ValueError(f"spatial_dims is {config['spatial_dims']}, but it must be 1, 2 or 3.")
     if not isinstance(norm_eps, Real) or not float(norm_eps) >= 0:
@@ -43,7 +51,7 @@ def checked_architecture(
     if isinstance(num_res_blocks, Integral):
         num_res_blocks = [num_res_blocks] * len(channels)
     blocks = _per_level("num_res_blocks", num_res_blocks, len(channels))
-    attention = _per_level("attention_levels", attention_levels, len(channels))
+    attention = _per_level("attention_levels", arguments["attention_levels"], len(channels))
     return config | {
         channels_name: channels,
         "num_res_blocks": [integer("An entry of num_res_blocks", n, 0) for n in blocks],

@@ -86,28 +86,9 @@ class AutoencoderKlMaisi(Autoencoder):
         max_memory: int | str | None = None,
         scratch_dir: str | os.PathLike | None = None,
     ) -> None:
-        config = checked_architecture(
-            "num_channels",
-            spatial_dims=spatial_dims,
-            in_channels=in_channels,
-            out_channels=out_channels,
-            num_res_blocks=num_res_blocks,
-            num_channels=num_channels,
-            attention_levels=attention_levels,
-            latent_channels=latent_channels,
-            norm_num_groups=norm_num_groups,
-            norm_eps=norm_eps,
-            with_encoder_nonlocal_attn=with_encoder_nonlocal_attn,
-            with_decoder_nonlocal_attn=with_decoder_nonlocal_attn,
-            include_fc=include_fc,
-            use_combined_linear=use_combined_linear,
-            use_flash_attention=use_flash_attention,
-            use_convtranspose=use_convtranspose,
-        )
-        self._execution = Settings(spatial_dims, num_splits, dim_split, spatial_group, print_info=print_info)
-        self.max_memory = max_memory
-        self.scratch_dir = scratch_dir
-        self._execution.check_group()
+        config = checked_architecture(locals(), "num_channels")
+        self._execution = Settings(spatial_dims, num_splits, dim_split, spatial_group, max_memory, scratch_dir)
+        self._execution.print_info = print_info
         # The parent's encoder and decoder are replaced below. MONAI's class draws their weights too, so a seed gives
         # both classes the same initial weights.
         inherited = {"channels" if name == "num_channels" else name: value for name, value in config.items()}
@@ -122,8 +103,7 @@ class AutoencoderKlMaisi(Autoencoder):
         )
         self.add_module("encoder", encoder)
         self.add_module("decoder", decoder)
-        self.config = config
-        self._use_engine()
+        self._use_engine(config)
 
 
 class AutoencoderKL(Autoencoder):
@@ -168,28 +148,7 @@ class AutoencoderKL(Autoencoder):
         max_memory: int | str | None = None,
         scratch_dir: str | os.PathLike | None = None,
     ) -> None:
-        config = checked_architecture(
-            "channels",
-            spatial_dims=spatial_dims,
-            in_channels=in_channels,
-            out_channels=out_channels,
-            num_res_blocks=num_res_blocks,
-            channels=channels,
-            attention_levels=attention_levels,
-            latent_channels=latent_channels,
-            norm_num_groups=norm_num_groups,
-            norm_eps=norm_eps,
-            with_encoder_nonlocal_attn=with_encoder_nonlocal_attn,
-            with_decoder_nonlocal_attn=with_decoder_nonlocal_attn,
-            include_fc=include_fc,
-            use_combined_linear=use_combined_linear,
-            use_flash_attention=use_flash_attention,
-            use_convtranspose=use_convtranspose,
-        )
-        self._execution = Settings(spatial_dims, num_splits, dim_split, spatial_group)
-        self.max_memory = max_memory
-        self.scratch_dir = scratch_dir
-        self._execution.check_group()
+        config = checked_architecture(locals(), "channels")
+        self._execution = Settings(spatial_dims, num_splits, dim_split, spatial_group, max_memory, scratch_dir)
         super().__init__(**config, use_checkpoint=use_checkpoint)
-        self.config = config
-        self._use_engine()
+        self._use_engine(config)

@@ -51,9 +51,9 @@ class Autoencoder(PretrainedMixin, AutoencoderKL):
     scratch_dir = _setting("scratch_dir")
     use_checkpoint = _setting("use_checkpoint")
 
-    def _use_engine(self) -> None:
+    def _use_engine(self, config: dict[str, Any]) -> None:
         """Put the engine under the encoder and the decoder that `config` describes."""
-        config = self.config
+        self.config = config
         widths = config.get("num_channels") or config["channels"]
         inputs = config["in_channels"]
         latent = config["latent_channels"]

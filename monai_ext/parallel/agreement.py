@@ -14,7 +14,7 @@ from monai_ext.ops.norm import wide
 from monai_ext.parallel.errors import RankError
 from monai_ext.parallel.ranks import all_gather
 
-_MESSAGE_BYTES = 512
+_MESSAGE_BYTES = 1024
 # Ranks may compute their copies of an input on different devices, so they need agree only up to rounding.
 _TOLERANCE = 1e-5
 _PIECES = 16
@@ -22,9 +22,8 @@ _PIECES = 16
 
 def check_settings(settings: Mapping[str, object], group: dist.ProcessGroup, device: torch.device) -> None:
     """Raise on every rank unless all pass the same `settings`."""
-    text = json.dumps([str(value)[:40] for value in settings.values()]).encode().ljust(_MESSAGE_BYTES)
-    messages = all_gather(torch.tensor(list(text), dtype=torch.uint8, device=device), group).tolist()
-    for name, *values in zip(settings, *(json.loads(bytes(message)) for message in messages), strict=True):
+    messages = _gather_text(json.dumps([str(value)[:40] for value in settings.values()]), group, device)
+    for name, *values in zip(settings, *map(json.loads, messages), strict=True):
         if len(set(values)) > 1:
             listing = ", ".join(f"{value} on rank {rank}" for rank, value in enumerate(values))
             raise ValueError(
@@ -52,15 +51,25 @@ def check_values(x: Tensor, weights: Iterable[Tensor], group: dist.ProcessGroup,
 
 @contextmanager
 def failing_together(group: dist.ProcessGroup | None, device: torch.device) -> Iterator[None]:
-    """Raise on every rank if the body raises on any."""
-    failed = True
+    """Raise on every rank if the body raises on any. The body must not communicate."""
+    if group is None:
+        yield
+        return
     try:
         yield
-        failed = False
-    finally:
-        failures = [] if group is None else all_gather(torch.tensor([int(failed)], device=device), group).tolist()
-    if [1] in failures:
-        raise RankError(f"Rank {failures.index([1])} of spatial_group can't run this volume: see its error.")
+    except Exception as error:
+        _gather_text(str(error).strip() or type(error).__name__, group, device)
+        raise
+    for rank, reason in enumerate(_gather_text("", group, device)):
+        if reason:
+            raise RankError(f"On rank {dist.get_global_rank(group, rank)}: {reason}")
+
+
+def _gather_text(text: str, group: dist.ProcessGroup, device: torch.device) -> list[str]:
+    """Every rank's text, cut to a fixed length so that one exchange will do."""
+    own = text.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)
+    messages = all_gather(torch.tensor(list(own), dtype=torch.uint8, device=device), group).tolist()
+    return [bytes(message).decode(errors="ignore").rstrip() for message in messages]
 
 
 def _plane_digests(x: Tensor) -> list[Tensor]:

@@ -40,13 +40,9 @@ def _routes(ranks: Ranks, edges: Sequence[int], wanted: Sequence[range]) -> tupl
     rank = ranks.group.rank()
     shards = [range(*pair) for pair in pairwise(edges)]
     peers = [peer for peer in range(len(shards)) if peer != rank]
-    lent = {peer: overlap(wanted[peer], shards[rank]) for peer in peers}
-    borrowed = {peer: overlap(wanted[rank], shards[peer]) for peer in peers}
-    return _without_empty(lent), _without_empty(borrowed)
-
-
-def _without_empty(planes: dict[int, range]) -> dict[int, range]:
-    return {peer: own for peer, own in planes.items() if own}
+    lent = {peer: planes for peer in peers if (planes := overlap(wanted[peer], shards[rank]))}
+    borrowed = {peer: planes for peer in peers if (planes := overlap(wanted[rank], shards[peer]))}
+    return lent, borrowed
 
 
 def _exchange(ranks: Ranks, like: Tensor, sends: dict[int, Tensor], receives: dict[int, range]) -> list[Tensor]:

@@ -8,8 +8,8 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -17,7 +17,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from monai_ext.parallel.errors import RankError, communicating, failure
+from monai_ext.parallel.agreement import failing_together
+from monai_ext.parallel.errors import communicating, failure
 from monai_ext.utils.torch_compat import default_store
 
 logger = logging.getLogger(__name__)
@@ -90,21 +91,13 @@ class Layout:
         """The `value` of every rank of every group, in rank order. All of them must call this."""
         return _gather(value, self._world_messages)
 
-    @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self) -> AbstractContextManager[None]:
         """Make the ranks of the group succeed or fail as one. The body must not communicate.
 
         Raises:
             RankError: if the body succeeded here but raised on another rank.
         """
-        try:
-            yield
-        except Exception as error:
-            _gather(str(error) or type(error).__name__, self._group_messages)
-            raise
-        for shard, reason in enumerate(_gather(None, self._group_messages)):
-            if reason is not None:
-                raise RankError(f"On rank {self.replica * self.ranks_per_volume + shard}: {reason}")
+        return failing_together(self._group_messages, torch.device("cpu"))
 
 
 def _gather(value: T, group: dist.ProcessGroup | None) -> list[T]:

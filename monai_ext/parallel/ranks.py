@@ -6,8 +6,9 @@ what both gloo and NCCL ask for. *Edges* say where along an axis each rank's sha
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -50,7 +51,7 @@ def with_one_gradient(weight: Tensor, group: dist.ProcessGroup) -> Tensor:
 
     cuDNN's weight gradients need not be deterministic, so each rank's own would let the weights drift apart.
     """
-    return _OneGradient.apply(weight, group)
+    return _WithAdjoint.apply(weight, lambda x: x.view_as(x), lambda grad: broadcast_(_copy(grad), 0, group))
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Ranks:
 
     def scatter(self, whole: Tensor, edges: Sequence[int]) -> Tensor:
         """This rank's shard of the input, which all ranks hold whole."""
-        return _Scatter.apply(whole, self, edges)
+        return _WithAdjoint.apply(whole, partial(self._own, edges), partial(self._join, edges))
 
     def gather(self, shard: Tensor, edges: Sequence[int], *, partial_grads: bool = False) -> Tensor:
         """The whole of a volume, on every rank.
@@ -89,13 +90,17 @@ class Ranks:
             partial_grads: whether the ranks go on to do different work with it, so that their gradients must be
                 summed. Otherwise all do the same, and each has the whole gradient already.
         """
-        return _Gather.apply(shard, self, edges, partial_grads)
 
-    def _own(self, whole: Tensor, edges: Sequence[int]) -> Tensor:
+        def adjoint(grad: Tensor) -> Tensor:
+            return self._own(edges, self.sum(_copy(grad)) if partial_grads else grad)
+
+        return _WithAdjoint.apply(shard, partial(self._join, edges), adjoint)
+
+    def _own(self, edges: Sequence[int], whole: Tensor) -> Tensor:
         start, stop = edges[self.group.rank() :][:2]
         return whole.narrow(self.axis, start, stop - start)
 
-    def _join(self, shard: Tensor, edges: Sequence[int]) -> Tensor:
+    def _join(self, edges: Sequence[int], shard: Tensor) -> Tensor:
         # One broadcast for each shard: they differ in size, and only one is in flight beside the whole.
         shape = [edges[-1] if dim == self.axis else length for dim, length in enumerate(shard.shape)]
         whole = torch.empty(shape, dtype=shard.dtype, device=self.device)
@@ -107,42 +112,20 @@ class Ranks:
         return whole
 
 
-class _Scatter(torch.autograd.Function):
+def _copy(grad: Tensor) -> Tensor:
+    """Collectives overwrite their tensor, and autograd may still need the one that it gave."""
+    return grad.clone(memory_format=torch.contiguous_format)
+
+
+class _WithAdjoint(torch.autograd.Function):
+    """`function(x)`, whose gradient goes back through `adjoint`. Autograd can't follow an exchange by itself."""
+
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, ranks: Ranks, edges: Sequence[int]) -> Tensor:
-        ctx.ranks = ranks
-        ctx.edges = edges
-        return ranks._own(whole, edges)
+    def forward(ctx: Any, x: Tensor, function: Callable, adjoint: Callable) -> Tensor:
+        ctx.adjoint = adjoint
+        return function(x)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.ranks._join(grad, ctx.edges), None, None
-
-
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, shard: Tensor, ranks: Ranks, edges: Sequence[int], partial_grads: bool) -> Tensor:
-        ctx.ranks = ranks
-        ctx.edges = edges
-        ctx.partial_grads = partial_grads
-        return ranks._join(shard, edges)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        if ctx.partial_grads:
-            grad = ctx.ranks.sum(grad.clone(memory_format=torch.contiguous_format))
-        return ctx.ranks._own(grad, ctx.edges), None, None, None
-
-
-class _OneGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        return weight.view_as(weight)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return broadcast_(grad.clone(memory_format=torch.contiguous_format), 0, ctx.group), None
+        return ctx.adjoint(grad), None, None

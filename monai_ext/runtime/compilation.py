@@ -48,7 +48,7 @@ class Artefacts:
     """The compiler's files: a private folder while the process runs, and one archive between runs.
 
     A damaged library crashes the process that loads it. So the compiler never works in a shared folder, and gets only
-    files whose checksums in the archive are right.
+    files whose checksums in the archive are right. `torch.compiler.save_cache_artifacts` would leave the libraries out.
     """
 
     def __init__(self, archive: Path, folder: Path) -> None:
@@ -108,18 +108,11 @@ def _compile_cache(device: torch.device) -> Iterator[None]:
     artefacts.store()
 
 
-class Compiler:
-    """Compiles each method once, for all sizes."""
-
-    def __init__(self) -> None:
-        self._compiled: dict[Callable, Callable] = {}
-
-    def run(self, method: Callable, x: Tensor) -> Any:
-        x = x.contiguous().detach()
-        # Axis by axis: with `dynamic=True`, axes that happen to be equal in the first scan would have to stay equal.
-        for axis in range(2, x.ndim):
-            mark_dynamic(x, axis)
-        with _compile_cache(x.device):
-            if method not in self._compiled:
-                self._compiled[method] = torch.compile(method, fullgraph=True)
-            return self._compiled[method](x)
+def call_compiled(method: Callable, x: Tensor) -> Any:
+    """`method(x)`, compiled once for all sizes. PyTorch keeps the result with the method's code."""
+    x = x.contiguous().detach()
+    # Axis by axis: with `dynamic=True`, axes that happen to be equal in the first scan would have to stay equal.
+    for axis in range(2, x.ndim):
+        mark_dynamic(x, axis)
+    with _compile_cache(x.device):
+        return torch.compile(method, fullgraph=True)(x)

@@ -1,4 +1,4 @@
-"""Choosing a device, and what it can compute in."""
+"""Choosing a device."""
 
 from __future__ import annotations
 
@@ -24,8 +24,3 @@ def choose_device(name: torch.device | str | None) -> torch.device:
             "processes on a machine than it has GPUs, or use the device 'cpu'."
         )
     return torch.device(device.type, index)
-
-
-def supports_bfloat16(device: torch.device) -> bool:
-    """Whether bfloat16 may be used. On older GPUs, its convolutions take a fallback that no memory budget covers."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] >= 8

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from monai_ext.execution import report_progress
+from monai_ext.execution.progress import report_progress
 from monai_ext.networks.weights.loading import Autoencoder, autoencoder_from_pretrained
+from monai_ext.ops.cuda.choice import supports_bfloat16
 from monai_ext.parallel import init_layout
 from monai_ext.parallel.ranks import all_gather
-from monai_ext.runtime.compilation import Compiler
-from monai_ext.runtime.devices import choose_device, supports_bfloat16
+from monai_ext.runtime.compilation import call_compiled
+from monai_ext.runtime.devices import choose_device
 from monai_ext.runtime.windows import Direction, Windows, run_in_windows
 from monai_ext.settings.shared import RuntimeSettings
 from monai_ext.utils.hardware import cpu_flags, free_memory, is_out_of_memory
@@ -60,7 +61,6 @@ class Runtime(RuntimeSettings):
         self.device = choose_device(self.device)
         self._is_auto = self.precision == "auto"
         self.precision = _choose_precision(self.precision, self.device)
-        self._compiler = Compiler() if self.compile else None
         self.layout = init_layout(self.num_splits, self.ranks_per_volume, self.device)
         self._set_tf32()
 
@@ -180,8 +180,8 @@ class Runtime(RuntimeSettings):
 
     def _call(self, vae: Autoencoder, step: Direction, x: Tensor) -> Tensor:
         method: Callable = getattr(vae, step)
-        if self._compiler is not None and vae.max_memory is None and self.layout.group is None:
-            result = self._compiler.run(method, x)
+        if self.compile and vae.max_memory is None and self.layout.group is None:
+            result = call_compiled(method, x)
         else:
             with self._progress(step):
                 result = method(x)

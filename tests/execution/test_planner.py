@@ -7,12 +7,12 @@ from unittest import mock
 import pytest
 import torch
 
-from monai_ext.execution import passes, report_progress
+from monai_ext.execution import passes
 from monai_ext.execution.graph import Node
 from monai_ext.execution.planning import planner
 from monai_ext.execution.planning.costs import Costs
 from monai_ext.execution.planning.slab_loop import Place
-from monai_ext.execution.progress import Progress
+from monai_ext.execution.progress import Progress, report_progress
 from monai_ext.execution.running.boxes import runner_for
 from monai_ext.execution.running.inference import Inference, Schedule
 from monai_ext.execution.running.offload import Store

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -93,6 +94,7 @@ def _plan_without_budget(request: PlanRequest) -> Plan:
     return plan
 
 
+@dataclass
 class PlanSearch:
     """Dynamic programming over the activations in order.
 
@@ -100,20 +102,11 @@ class PlanSearch:
     plan that leads to it has to be remembered.
     """
 
-    def __init__(
-        self,
-        request: PlanRequest,
-        budget: float,
-        *,
-        recompute: bool = True,
-        offload: bool = False,
-        smallest: bool = False,
-    ) -> None:
-        self.request = request
-        self.budget = budget
-        self.recompute = recompute
-        self.offload = offload
-        self.smallest = smallest
+    request: PlanRequest
+    budget: float
+    recompute: bool = True
+    offload: bool = False
+    smallest: bool = False
 
     def run(self) -> Plan | None:
         request = self.request

@@ -259,17 +259,11 @@ def _norm_backward_(
     groups = graph.stage(activation).groups
     if groups:
         count = math.prod(graph.shapes[graph.node(activation).input][2:])
-        grad_weight, grad_bias, offset, slope = finish_norm_backward(norm, groups, count, _total(runner, norm, parts))
+        sums = sum(parts, norm.scale.new_zeros((2, *norm.scale.shape), dtype=widest(backend.device)))
+        sums = sums if runner.ranks is None else runner.ranks.sum(sums)
+        grad_weight, grad_bias, offset, slope = finish_norm_backward(norm, groups, count, sums)
     else:
         offset = slope = torch.zeros_like(norm.scale)
     for box in boxes if for_input else ():
         backend.norm_backward_(runner.read([x], box), grad.view(box), norm, offset, slope)
     return [grad_weight, grad_bias] if groups else [None, None]
-
-
-def _total(runner: GraphRunner, norm: Norm, parts: list[Tensor]) -> Tensor:
-    """The sum of the results of `Backend.norm_sums_` over this rank's boxes, and over the ranks."""
-    total = norm.scale.new_zeros((2, *norm.scale.shape), dtype=widest(runner.backend.device))
-    for part in parts:
-        total += part
-    return total if runner.ranks is None else runner.ranks.sum(total)

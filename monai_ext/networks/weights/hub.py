@@ -27,10 +27,6 @@ class HubFile:
     repository: str
     file: str
 
-    @property
-    def is_non_commercial(self) -> bool:
-        return self.repository == _MR
-
 
 @dataclass(frozen=True)
 class Grids:
@@ -181,7 +177,7 @@ def _download(name: str, model: HubFile) -> Path:
     from huggingface_hub import hf_hub_download  # slow to import, and seldom needed
 
     page = f"https://huggingface.co/{model.repository}"
-    if model.is_non_commercial:
+    if model.repository == _MR:
         logger.warning("%s is NVIDIA's, under a non-commercial licence: see %s", name, page)
     else:
         logger.info("%s is NVIDIA's, under the NVIDIA Open Model License: see %s", name, page)

@@ -1,4 +1,4 @@
-"""Whether Triton's kernels can be used on a device."""
+"""What a GPU can run: Triton's kernels, and bfloat16."""
 
 from __future__ import annotations
 
@@ -27,6 +27,11 @@ def choose_gpu_backend(dtype: torch.dtype, device: torch.device, spatial_dims: i
     return (
         (EagerBackend(dtype, device), failure) if failure else (fused, f"{reason}, and its kernels passed their check")
     )
+
+
+def supports_bfloat16(device: torch.device) -> bool:
+    """Whether bfloat16 may be used. On older GPUs, its convolutions take a fallback that no memory budget covers."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] >= 8
 
 
 @cache
