@@ -21,6 +21,7 @@ from monai_ext.diffusion.model import DiffusionModel
 from monai_ext.networks import AutoencoderKlMaisi
 from monai_ext.networks.weights import weights_id
 from monai_ext.networks.weights.files import read_file
+from monai_ext.networks.weights.folder import read_config, with_config
 from tests.denoisers import DENOISER, diffusion_model
 from tests.workflows.tiny import AUTOENCODER
 
@@ -101,11 +102,19 @@ def test_an_edit_on_purpose_holds_for_those_weights_alone(tmp_path):
     AUTOENCODER().save_pretrained(folder)
     edit(folder, lambda config: config.update(norm_eps=0.5))
     confirm_edit(folder, AutoencoderKlMaisi.from_pretrained)
-    assert AutoencoderKlMaisi.from_pretrained(folder).config["norm_eps"] == 0.5
+    assert AutoencoderKlMaisi.from_pretrained(folder).config["norm_eps"] == read_config(folder)["norm_eps"] == 0.5
     AUTOENCODER().save_pretrained(tmp_path)
     shutil.copy(tmp_path / "model.safetensors", folder)
     with pytest.raises(ValueError, match="is not the config"):
         AutoencoderKlMaisi.from_pretrained(folder)
+
+
+def test_an_exported_file_tells_its_config_before_it_is_loaded(tmp_path):
+    state, config = AUTOENCODER().state_dict(), {"data": {"spacing": [1.0, 2.0, 3.0]}}
+    extras = {"scale_factor": MetaTensor(torch.ones(())), "loss": np.float64(1)}
+    torch.save({"unet_state_dict": with_config(state, config), **extras}, tmp_path / "ours.pt")
+    torch.save({"unet_state_dict": state, **extras}, tmp_path / "theirs.pt")
+    assert [read_config(tmp_path / name) for name in ("ours.pt", "theirs.pt", "absent.pt")] == [config, {}, {}]
 
 
 KINDS = {

@@ -33,8 +33,8 @@ def is_safetensors(path: Path) -> bool:
         return file.read(9)[8:] == b"{"
 
 
-def read_file(path: str | os.PathLike) -> Any:
-    """Read a safetensors or PyTorch file onto the CPU."""
+def read_file(path: str | os.PathLike, device: str = "cpu") -> Any:
+    """Read a safetensors or PyTorch file. The latter's tensors go to this device."""
     path = Path(path)
     try:
         if is_safetensors(path):
@@ -42,7 +42,7 @@ def read_file(path: str | os.PathLike) -> Any:
         # On leaving, `safe_globals` forbids all that it was given, even what MONAI or the caller had allowed before.
         added = [each for each in _ALLOWED if each not in torch.serialization.get_safe_globals()]
         with path.open("rb") as file, torch.serialization.safe_globals(added):
-            return torch.load(file, map_location="cpu", weights_only=True)
+            return torch.load(file, map_location=device, weights_only=True)
     except (FileNotFoundError, PermissionError, IsADirectoryError):
         raise
     except Exception as error:  # a damaged file fails in many ways

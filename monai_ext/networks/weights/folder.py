@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import reprlib
+import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -66,24 +67,17 @@ def read_model(path: Path) -> tuple[Any, dict[str, Any] | None]:
         advice = f"Did you mean {' or '.join(inside)}?" if inside else "Name a saved model's folder or a weights file."
         raise FileNotFoundError(f"{path} holds no {WEIGHTS_FILE}. {advice}")
     content = read_file(file)
-    own = _own_config(file, content)
-    is_first_release = own is not None and own.pop(_RELEASE_KEY, None) is None
-    if not (path / CONFIG_FILE).is_file():
-        return content, own
-    config = _parse_config((path / CONFIG_FILE).read_bytes(), path / CONFIG_FILE)
-    edited_for = config.pop(_EDITED_KEY, None)
-    if own is not None:
-        _check_pair(path, config, own, edited_for, is_first_release)
-    return content, config
+    return content, _config_of(path, _own_config(file, content))
 
 
-def read_config(folder: str | os.PathLike) -> dict[str, Any]:
-    """The config that a saved model's weights carry, without reading those. It is empty for anything else."""
-    file = Path(folder).expanduser()
-    file = file / WEIGHTS_FILE if file.is_dir() else file
+def read_config(weights: str | os.PathLike) -> dict[str, Any]:
+    """The config that `read_model` would give, without holding the weights. It is empty if there is none."""
+    path = Path(weights).expanduser()
+    file = path / WEIGHTS_FILE if path.is_dir() else path
     with suppress(OSError, safetensors.SafetensorError):
-        if is_safetensors(file):
-            return _own_config(file, None) or {}
+        outline = read_file(file, "meta") if zipfile.is_zipfile(file) else None  # as `torch.save` writes them
+        if outline or is_safetensors(file):
+            return _config_of(path, _own_config(file, outline)) or {}
     return {}
 
 
@@ -103,6 +97,18 @@ def _own_config(file: Path, content: Any) -> dict[str, Any] | None:
     else:
         text = (getattr(find_state_dict(content, file), "_metadata", None) or {}).get(_METADATA_KEY, {}).get("config")
     return _parse_config(text, file) if text else None
+
+
+def _config_of(path: Path, own: dict[str, Any] | None) -> dict[str, Any] | None:
+    """A folder's `config.json`, if it goes with the weights' `own` config. Without that file, the latter."""
+    is_first_release = own is not None and own.pop(_RELEASE_KEY, None) is None
+    if not (path / CONFIG_FILE).is_file():
+        return own
+    config = _parse_config((path / CONFIG_FILE).read_bytes(), path / CONFIG_FILE)
+    edited_for = config.pop(_EDITED_KEY, None)
+    if own is not None:
+        _check_pair(path, config, own, edited_for, is_first_release)
+    return config
 
 
 def _check_pair(
@@ -138,7 +144,7 @@ def _is_edited_by_hand(folder: Path, config: Mapping[str, Any], changed: Sequenc
 
 
 def _format_of(config: Mapping[str, Any]) -> int:
-    return max(_FORMAT_OF_KEY.get(key, FORMAT_VERSION) for key in {"", *config})
+    return max((version for key, version in _FORMAT_OF_KEY.items() if key in config), default=FORMAT_VERSION)
 
 
 def _config_text(config: Mapping[str, Any]) -> str:

@@ -74,6 +74,8 @@ _BRAIN_GRIDS = Grids(
 @dataclass(frozen=True)
 class PublishedDenoiser(HubFile):
     """
+    A denoiser's file, and what goes with it.
+
     Attributes:
         autoencoder: the name of the autoencoder whose latents it models.
         scheduler: `"rflow"` or `"ddpm"`.
