@@ -11,7 +11,7 @@ from typing import Any
 from monai_ext.data.errors import ScanError
 from monai_ext.data.io.files import split_suffix
 from monai_ext.data.modality import parse_modalities
-from monai_ext.utils.fields import is_blank
+from monai_ext.utils.fields import field_named, is_blank
 
 #: The sections that nothing is learnt from.
 HELD_OUT = frozenset({"validation", "test"})
@@ -52,7 +52,7 @@ class Scan:
     @property
     def patient(self) -> str:
         """What the scans of one person have in common: their field ``patient`` as text. Without it, the scan's path."""
-        value: Any = next((value for key, value in self.fields.items() if key.strip().lower() == "patient"), None)
+        value = field_named(self.fields, "patient")
         if is_blank(value):
             return str(self.path)
         return str(value).strip().casefold().removesuffix(".0")  # Tables turn whole numbers into floats.

@@ -12,7 +12,7 @@ import torch
 from monai_ext.networks.weights.files import read_file
 from monai_ext.networks.weights.folder import check_version
 from monai_ext.networks.weights.runs import saved_id, where_kept
-from monai_ext.utils.files import atomic_path
+from monai_ext.utils.files import CHECKPOINT, atomic_path
 
 FORMAT_VERSION = 2
 # A checkpoint that doesn't list its settings is of a run that had these.
@@ -27,7 +27,7 @@ SCRATCH = "scratch"
 
 
 def checkpoint_path(output_dir: str | os.PathLike, name: str) -> Path:
-    return Path(output_dir).expanduser() / "checkpoints" / f"{name}.pt"
+    return Path(output_dir).expanduser() / CHECKPOINT.format(name)
 
 
 def write_checkpoint(path: Path, content: Mapping[str, Any]) -> None:

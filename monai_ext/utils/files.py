@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 PARTIAL = ".partial-"
 #: What the scans and the pictures that this package writes have in their headers.
 MARK = "monai-ext"
+#: Where a training keeps its checkpoint in the run's folder, by the name of its model.
+CHECKPOINT = "checkpoints/{}.pt"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 

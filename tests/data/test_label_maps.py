@@ -107,9 +107,10 @@ def phantom():
 
 def test_the_body_is_filled_with_its_lungs_and_without_the_table():
     ct, labels, filled = phantom()
-    np.testing.assert_array_equal(fill_body(labels, ct), filled, strict=True)
+    affine = np.diag([1.5, 1.5, 1.5, 1])
+    np.testing.assert_array_equal(fill_body(labels, ct, affine), filled, strict=True)
     assert labels.max() == 7
-    assert (fill_body(labels, np.zeros_like(ct)) == np.where(labels, 7, 200)).all()
+    assert (fill_body(labels, np.zeros_like(ct), affine) == np.where(labels, 7, 200)).all()
 
 
 def disc(x, y, radius):

@@ -107,7 +107,7 @@ def test_a_missing_modality_names_the_file(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"spacing": (1, 2)}, r"spacing .* \(1, 2\)"),
+        ({"spacing": (1, 2)}, r"spacing .* \[1, 2\]"),
         ({"spacing": 0}, "spacing"),
         ({"intensity_range": (5, 5)}, r"intensity_range .* \(5, 5\)"),
         ({"intensity_range": (0, float("inf"))}, "intensity_range"),

@@ -16,7 +16,6 @@ from monai_ext.data.io.dicom_files import read_frames
 from monai_ext.data.io.files import NIFTI_SUFFIXES, split_suffix
 from monai_ext.data.io.itk import read_with_itk
 from monai_ext.data.io.reading import open_volume
-from monai_ext.data.io.volume import in_millimetres
 from monai_ext.data.transforms.geometry import READER_VERSION, Geometry
 from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.data.transforms.regrid import steps_along
@@ -55,8 +54,7 @@ def _is_preprocessed_differently(entry: Entry, settings: CacheSettings) -> bool:
     """Versions 1 and 2 didn't average, scaled MR from its minimum, and took gaps and any values in a CT."""
     geometry = entry.geometry
     spacing = settings.preprocessing["spacing"]
-    source_affine = in_millimetres(np.array(geometry.original_affine), geometry.unit)
-    if spacing and steps_along(source_affine, np.array(geometry.affine)).max() > 1:
+    if spacing and steps_along(geometry.source_affine, np.array(geometry.affine)).max() > 1:
         return True
     fixed_range = settings.preprocessing.get("intensity_range")
     preprocessing = Preprocessing(spacing, max_voxels=2**63, intensity_range=fixed_range, pad_to=1)

@@ -7,8 +7,6 @@ import os
 
 import torch
 
-from monai_ext.utils.arguments import flag, integer
-
 
 def noise_seed(sample: bool, seed: int, name: str) -> int | None:
     """
@@ -16,8 +14,8 @@ def noise_seed(sample: bool, seed: int, name: str) -> int | None:
 
     It depends on nothing else, so a scan gets the same noise in every command, in any order and on any rank.
     """
-    text = os.fsencode(f"{integer('seed', seed, 0)}:{name}")
-    return int.from_bytes(hashlib.sha256(text).digest()[:7], "big") if flag("sample", sample) else None
+    text = os.fsencode(f"{seed}:{name}")
+    return int.from_bytes(hashlib.sha256(text).digest()[:7], "big") if sample else None
 
 
 def draw_latent(mu: torch.Tensor, sigma: torch.Tensor, seed: int | None) -> torch.Tensor:

@@ -227,9 +227,7 @@ def stored_settings(folder: str | os.PathLike) -> CacheSettings | None:
 
 def _is_imported(folder: Path) -> bool:
     """Return whether a cache has entries, and all of them came from NVIDIA's scripts."""
-    headers = _sound_headers(folder)
-    first = next(headers, None)
-    return first is not None and first[0].is_from_nvidia and all(entry.is_from_nvidia for entry, _ in headers)
+    return {entry.is_from_nvidia for entry, _ in _sound_headers(folder)} == {True}
 
 
 def _sound_headers(folder: Path) -> Iterator[tuple[Entry, CacheSettings]]:

@@ -14,14 +14,14 @@ import torch
 
 from monai_ext.data.cache.datalists import Datalists, listings_of
 from monai_ext.data.cache.entry import Entry, Moments
-from monai_ext.data.cache.migration import READER_VERSION, is_outdated
+from monai_ext.data.cache.migration import is_outdated
 from monai_ext.data.cache.store import WritableCache
 from monai_ext.data.errors import DamageError, ScanError, naming
 from monai_ext.data.io.files import Content, parts_of, stat_of
 from monai_ext.data.io.stray_labels import is_label_map
 from monai_ext.data.modality import is_ct
 from monai_ext.data.scan import HELD_OUT, Scan, common_root, joined_sections
-from monai_ext.data.transforms.geometry import Geometry
+from monai_ext.data.transforms.geometry import READER_VERSION, Geometry
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +64,7 @@ class EntryUpdate:
         self.scan = _merged(scan, self._before.scan, datalists) if self._before else scan
         outdated = cache(self._is_outdated)
         for flip, entry in list(self._valid.items()):
+            is_old = entry.geometry.reader_version != READER_VERSION
             if len(entry.scan.checked_modalities()) != len(scan.checked_modalities()):
                 # The same bytes hold as many contrasts as before. Reading will refuse the scan, and the entry is right.
                 del self._valid[flip]
@@ -72,11 +73,7 @@ class EntryUpdate:
                 self._mark_stale(flip, f"its modality changed from {entry.scan.modality} to {scan.modality}")
             elif outdated():
                 self._mark_stale(flip, "an earlier release misread it")
-            elif (entry.scan, entry.content, entry.geometry.reader_version) != (
-                self.scan,
-                self.content,
-                READER_VERSION,
-            ):
+            elif entry.scan != self.scan or entry.content != self.content or is_old:
                 self._rewrite_header(flip)
 
     def passes_over(self) -> bool:

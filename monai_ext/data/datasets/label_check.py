@@ -9,9 +9,9 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from monai_ext.data.errors import ScanError
-from monai_ext.data.io.label_maps import labels_in
 from monai_ext.data.transforms.body import BODY_LABEL
 from monai_ext.data.transforms.labels import LoadAlignedLabeld
+from monai_ext.data.transforms.regrid_labels import labels_in
 from monai_ext.utils.fields import is_blank
 
 _FAULTS_SHOWN = 5

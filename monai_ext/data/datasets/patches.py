@@ -11,6 +11,7 @@ from monai.data import Dataset
 from monai.transforms import CenterSpatialCrop, Compose, DivisiblePad, RandSpatialCrop, SpatialPad
 from monai.utils import MAX_SEED
 
+from monai_ext.data.datasets.latents import check_contrasts
 from monai_ext.data.datasets.store import ScanStore
 from monai_ext.data.modality import is_ct
 from monai_ext.data.scan import Scan
@@ -39,13 +40,9 @@ class _Patches(Dataset):
         self.preprocessing = preprocessing = preprocessing or Preprocessing()
         examples = []
         for number, scan in enumerate(self.scans):  # A scan that can't be used should say so now, not after hours.
-            count = len(scan.checked_modalities())
-            if channels not in (1, count):
-                raise ValueError(
-                    f"The autoencoder has in_channels={channels}, but {scan.path} has {count} "
-                    f"contrast{'s' * (count > 1)}. Give it that many channels, or 1 to take each contrast alone."
-                )
+            check_contrasts(scan, channels)
             preprocessing.padded_size(scan)
+            count = len(scan.checked_modalities())
             examples += [(number, slice(first, first + channels)) for first in range(0, count, channels)]
         super().__init__(examples, transform)
         self._store = ScanStore(preprocessing, preprocessed_dir)

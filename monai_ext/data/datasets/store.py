@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from monai_ext import __version__
-from monai_ext.data.cache.migration import READER_VERSION
 from monai_ext.data.io.files import parts_of
 from monai_ext.data.scan import Scan
+from monai_ext.data.transforms.geometry import READER_VERSION
 from monai_ext.data.transforms.preprocessing import Preprocessing
 from monai_ext.utils.files import atomic_path, leftovers
 

@@ -18,10 +18,10 @@ from pathlib import Path
 from typing import Any
 
 from monai_ext.data.io.files import split_suffix
-from monai_ext.data.io.tables import has_header, read_table
+from monai_ext.data.io.tables import read_table, separator_in
 from monai_ext.data.modality import join_modalities
 from monai_ext.data.scan import HELD_OUT, Scan
-from monai_ext.utils.fields import is_blank
+from monai_ext.utils.fields import field_named, is_blank
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +39,6 @@ _SECTIONS = {
     "test": "test",
     "testing": "test",
 }
-
-
 _FOLD_NUMBER = re.compile(r"[-+]?[\d.,]+")
 
 
@@ -53,8 +51,7 @@ class Row:
         place: where it is, for messages.
         section: the section that it belongs to.
         fields: its fields, but for the modality.
-        modality: its own, as it is spelt.
-        shared_modality: that at the datalist's top level.
+        modality: as it is spelt.
         dataset_dir: the folder that its relative paths start from.
         is_bare: whether the entry was only a path.
     """
@@ -63,7 +60,6 @@ class Row:
     section: str
     fields: dict[str, Any]
     modality: str | None
-    shared_modality: str | None
     dataset_dir: Path
     is_bare: bool
 
@@ -96,13 +92,11 @@ def read_datalist(path: Path, dataset_dir: Path | None = None, inherit_modality:
         inherit_modality: give the ``modality`` at the datalist's top level to the entries that name none.
     """
     scans = []
-    for row in read_rows(path, dataset_dir, "image"):
+    for row in read_rows(path, dataset_dir, "image", inherit_modality):
         files = row.take_paths("image")
         root = Path(os.path.commonpath([file.parent for file in files]))
-        modality = row.modality or (row.shared_modality if inherit_modality else None)
-        scans.append(
-            Scan(files[0], root, modality, (row.section,), row.fields, path, row.dataset_dir, tuple(files[1:]))
-        )
+        first, *others = files
+        scans.append(Scan(first, root, row.modality, (row.section,), row.fields, path, row.dataset_dir, tuple(others)))
     if not scans:
         raise ValueError(
             f'{path} lists no scans. A datalist looks like {{"training": [{{"image": "a.nii.gz"}}]}}, or is a table '
@@ -111,7 +105,7 @@ def read_datalist(path: Path, dataset_dir: Path | None = None, inherit_modality:
     return scans
 
 
-def read_rows(path: Path, dataset_dir: Path | None, key: str) -> list[Row]:
+def read_rows(path: Path, dataset_dir: Path | None, key: str, inherit_modality: bool) -> list[Row]:
     """Return the entries of a datalist, in its order. `key` is the field that a bare path stands for."""
     text = _read_text(path)
     suffix = path.suffix.lower()
@@ -119,12 +113,12 @@ def read_rows(path: Path, dataset_dir: Path | None, key: str) -> list[Row]:
     if suffix == ".json" or (suffix == ".txt" and text.lstrip().startswith(("{", '["', "[{", "[\n", "[\r"))):
         document = _parse_json(text, path)
         sections = _sections(document, path, key)
-    elif suffix == ".txt" and not has_header(text, key):
+    elif suffix == ".txt" and not separator_in(text, key):
         lines = (line.strip() for line in text.splitlines())
         sections = _sections([line.strip("\"'") for line in lines if line and not line.startswith("#")], path, key)
     else:
         sections = _sections(read_table(text, path, key), path, key)
-    shared_modality = join_modalities(_get(document, "modality")) if isinstance(document, dict) else None
+    shared_modality = field_named(document, "modality") if inherit_modality and isinstance(document, dict) else None
 
     rows = []
     overruled = 0
@@ -138,12 +132,11 @@ def read_rows(path: Path, dataset_dir: Path | None, key: str) -> list[Row]:
             if section == "training" and held_out_in:
                 section = held_out_in
                 overruled += 1
-            if "label" not in fields and _get(fields, "label") is not None:
-                fields["label"] = _get(fields, "label")
-            modality = join_modalities(_take(fields, "modality"))
+            if "label" not in fields and field_named(fields, "label") is not None:
+                fields["label"] = field_named(fields, "label")
+            modality = join_modalities(_take(fields, "modality")) or join_modalities(shared_modality)
             place = f'{path}: entry {number} of "{listed_in}"'
-            is_bare = not isinstance(entry, dict)
-            rows.append(Row(place, section, fields, modality, shared_modality, dataset_dir or path.parent, is_bare))
+            rows.append(Row(place, section, fields, modality, dataset_dir or path.parent, not isinstance(entry, dict)))
     if overruled:
         logger.warning(
             "%s: %d entries say that they are for training, but are also put in another section. They stay held out.",
@@ -238,7 +231,7 @@ def _sections(document: Any, path: Path, key: str) -> Iterator[tuple[str, list]]
             name = section_name(typed)
             if name in _SECTIONS and items:
                 yield name, items if isinstance(items, list) else [items]
-            elif isinstance(items, list) and any(isinstance(i, dict) and _get(i, key) for i in items):
+            elif isinstance(items, list) and any(isinstance(i, dict) and field_named(i, key) for i in items):
                 yield name, items
             elif isinstance(items, list) and any(isinstance(i, str) and split_suffix(i)[1] for i in items):
                 logger.warning(
@@ -256,7 +249,7 @@ def held_out_section(fields: dict[str, Any]) -> str | None:
 
 def _own_sections(fields: dict[str, Any]) -> Iterator[str]:
     """Yield the sections that an entry's ``section`` and ``split`` name. A number is a fold, and names none."""
-    for value in (_get(fields, "section"), _get(fields, "split")):
+    for value in (field_named(fields, "section"), field_named(fields, "split")):
         if isinstance(value, str) and value.strip() and not _FOLD_NUMBER.fullmatch(value.strip()):
             yield section_name(value.strip())
 
@@ -274,11 +267,6 @@ def _warn_of_unknown_sections(rows: list[Row], path: Path) -> None:
             if similar
             else "The known ones are training, validation and test.",
         )
-
-
-def _get(fields: dict, name: str) -> Any:
-    """Return a field, however its key is capitalised."""
-    return next((value for key, value in fields.items() if key.strip().lower() == name), None)
 
 
 def _take(fields: dict, name: str) -> Any:

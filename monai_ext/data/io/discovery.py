@@ -15,6 +15,7 @@ from monai_ext.data.io.files import is_dicom, main_path, real_place, split_suffi
 from monai_ext.data.io.layout import apply_layout
 from monai_ext.data.modality import join_modalities, parse_modalities
 from monai_ext.data.scan import HELD_OUT, Scan, check_patients, common_root, joined_sections
+from monai_ext.utils.files import CHECKPOINT
 
 logger = logging.getLogger(__name__)
 
@@ -95,11 +96,11 @@ def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     if real in above:  # A link that leads back up.
         return
     datalist = datalist_of_samples(folder)
-    if datalist and any((parent / "checkpoints" / "diffusion.pt").is_file() for parent in above):
-        logger.info("Leaving out %s, the samples of a training. Name that folder itself to use them.", folder)
-    elif datalist:
-        yield datalist
     if datalist:
+        if any((parent / CHECKPOINT.format("diffusion")).is_file() for parent in above):
+            logger.info("Leaving out %s, the samples of a training. Name that folder itself to use them.", folder)
+        else:
+            yield datalist
         return
     is_series = False
     for path in sorted(folder.iterdir()):

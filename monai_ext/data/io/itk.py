@@ -7,7 +7,7 @@ import math
 import re
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from monai.utils import optional_import
 
 from monai_ext.data.errors import ChannelError, MissingLibraryError, ScanError, too_few_voxels
 from monai_ext.data.io.files import parts_of, split_suffix
-from monai_ext.data.io.volume import LPS_TO_RAS, Volume, slab_ranges, slabs_of
+from monai_ext.data.io.volume import LPS_TO_RAS, Volume, read_slabs, slabs_of
 
 _NRRD_SUFFIXES = (".nrrd", ".nhdr")
 _ORIENTATION_KEYS = {"transformmatrix", "orientation", "rotation", "spacedirections"}
@@ -54,11 +54,12 @@ def open_itk(path: Path) -> Volume:
     fields, header_size = _read_fields(path)
 
     def slabs() -> Iterator[np.ndarray]:
-        if _is_plain(fields):
-            yield from _read_slabs(path, _chunks(path, fields, header_size), shape, dtype)
-            return
-        with read_with_itk(path, image_io) as array:
-            yield from (slab.copy("K") for slab in slabs_of(array.T.reshape(shape)))
+        if _is_plain(fields):  # ITK would hold all voxels at once, beside the image that is made of them.
+            with _open_data(path, fields, header_size) as read:
+                yield from read_slabs(path, read, shape, dtype.newbyteorder("<"))
+        else:
+            with read_with_itk(path, image_io) as array:
+                yield from (slab.copy("K") for slab in slabs_of(array.T.reshape(shape)))
 
     affine = _affine(reader)
     warnings = []
@@ -155,25 +156,11 @@ def _is_text(fields: dict[str, str]) -> bool:
     return fields.get("encoding", "").lower() in ("txt", "text", "ascii") or not _is_true(fields, "binarydata", "true")
 
 
-def _read_slabs(path: Path, chunks: Iterator[bytes], shape: tuple[int, ...], dtype: np.dtype) -> Iterator[np.ndarray]:
-    """Yield plain voxels slab by slab. ITK would hold all of them at once, beside the image that is made of them."""
-    data = bytearray()
-    for slices in slab_ranges(shape) * math.prod(shape[3:]):
-        size = (*shape[:2], slices.stop - slices.start)
-        length = math.prod(size) * dtype.itemsize
-        while len(data) < length:
-            chunk = next(chunks, None)
-            if chunk is None:
-                raise too_few_voxels(path, shape)
-            data += chunk
-        yield np.frombuffer(data[:length], dtype.newbyteorder("<")).reshape(size, order="F")
-        del data[:length]
-
-
 def _check_data(path: Path, fields: dict[str, str], header_size: int, shape: tuple[int, ...], itemsize: int) -> None:
     """ITK allocates whatever the header claims, and passes a damaged compressed stream as sound."""
     if fields.get("encoding", "").lower() in _GZIP or _is_true(fields, "compresseddata"):
-        size = sum(map(len, _chunks(path, fields, header_size)))
+        with _open_data(path, fields, header_size) as read:
+            size = sum(map(len, iter(partial(read, CHUNK), b"")))
     else:
         source = parts_of(path)[-1]
         size = source.stat().st_size - (header_size if source == path else 0)
@@ -181,31 +168,33 @@ def _check_data(path: Path, fields: dict[str, str], header_size: int, shape: tup
         raise too_few_voxels(path, shape)
 
 
-def _chunks(path: Path, fields: dict[str, str], header_size: int) -> Iterator[bytes]:
-    """Yield the data in pieces, decompressed. A compressed stream raises unless it ends with the right checksum."""
+@contextmanager
+def _open_data(path: Path, fields: dict[str, str], header_size: int) -> Iterator[Callable[[int], bytes]]:
+    """Yield a function that returns the data's next bytes. A compressed stream raises unless its checksum is right."""
     source = parts_of(path)[-1]
     with source.open("rb") as file:
         file.seek(header_size if source == path else 0)
         if fields.get("encoding", "").lower() in _GZIP:
             for _ in range(int(fields.get("lineskip", 0))):
                 file.readline()
-            with gzip.open(file) as stream:
-                yield from iter(partial(stream.read, CHUNK), b"")
+            yield gzip.GzipFile(fileobj=file).read
         elif _is_true(fields, "compresseddata"):
             offset = int(fields.get("headersize", 0))
             if offset > 0:
                 file.seek(offset)
-            yield from _inflate(file)
+            yield partial(_inflate, file, zlib.decompressobj(zlib.MAX_WBITS | 32))
         else:
-            yield from iter(partial(file.read, CHUNK), b"")
+            yield file.read
 
 
-def _inflate(file: BinaryIO) -> Iterator[bytes]:
-    """Yield the data of a zlib or gzip stream in pieces."""
-    stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
-    while not stream.eof:
-        data = stream.unconsumed_tail or file.read(CHUNK)
-        chunk = stream.decompress(data, CHUNK)
-        if not (data or chunk or stream.eof):
+def _inflate(file: BinaryIO, stream: Any, length: int) -> bytes:
+    """Return the next bytes of a zlib or gzip stream."""
+    chunks = []
+    while length and not stream.eof:
+        packed = stream.unconsumed_tail or file.read(CHUNK)
+        chunk = stream.decompress(packed, length)
+        if not (packed or chunk or stream.eof):
             raise EOFError
-        yield chunk
+        chunks.append(chunk)
+        length -= len(chunk)
+    return b"".join(chunks)

@@ -108,17 +108,17 @@ def _from_files(files: Sequence[Path], root: Path) -> list[ListedLabelMap]:
 
 
 def _from_datalist(path: Path, dataset_dir: Path | None, inherit_modality: bool) -> list[ListedLabelMap]:
-    rows = read_rows(path, dataset_dir, "label")
+    rows = read_rows(path, dataset_dir, "label", inherit_modality)
     # Bare paths are label maps only in a list of nothing else. In the Decathlon's, they are the test scans.
     if not all(row.is_bare for row in rows):
         labelled = [row for row in rows if not row.is_bare and not is_blank(row.fields.get("label"))]
         if labelled and len(labelled) < len(rows):
             logger.warning('%s: %d entries have no "label", and are passed over.', path, len(rows) - len(labelled))
         rows = labelled
-    return [_from_row(row, inherit_modality) for row in rows]
+    return [_from_row(row) for row in rows]
 
 
-def _from_row(row: Row, inherit_modality: bool) -> ListedLabelMap:
+def _from_row(row: Row) -> ListedLabelMap:
     path, *others = row.take_paths("label")
     if others:
         raise ValueError(f"{row.place} has {len(others) + 1} label maps. Merge them into one, with a number for each.")
@@ -127,7 +127,7 @@ def _from_row(row: Row, inherit_modality: bool) -> ListedLabelMap:
     return ListedLabelMap(
         main_path(path),
         path.parent,
-        modality=row.modality or (row.shared_modality if inherit_modality else None),
+        modality=row.modality,
         images=tuple(map(main_path, images)),
         given=tuple(map(main_path, given)),
         section=row.section,

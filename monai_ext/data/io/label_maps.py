@@ -76,9 +76,8 @@ class LabelMap:
 
     def on_image(self, geometry: Geometry, scan: object) -> np.ndarray:
         """Return the labels ``[*extent]`` on the grid of a scan's preprocessed image, without its padding."""
-        source_affine = in_millimetres(np.array(geometry.original_affine), geometry.unit)
-        labels = self.on_grid(source_affine, geometry.original_size, scan, geometry.unit).labels
-        return regrid_labels(labels, source_affine, np.array(geometry.affine), geometry.extent)
+        labels = self.on_grid(geometry.source_affine, geometry.original_size, scan, geometry.unit).labels
+        return regrid_labels(labels, geometry.source_affine, np.array(geometry.affine), geometry.extent)
 
 
 def read_label_map(path: str | os.PathLike, largest: int | None = None) -> LabelMap:

@@ -15,7 +15,7 @@ import numpy as np
 
 from monai_ext.data.errors import ScanError, too_few_voxels
 from monai_ext.data.io.files import parts_of
-from monai_ext.data.io.volume import Volume, is_usable, slab_ranges, slabs_of
+from monai_ext.data.io.volume import Volume, is_usable, read_slabs, slabs_of
 from monai_ext.utils.files import MARK, atomic_path
 
 # No byte of a gzip stream stands for more bytes than this.
@@ -148,15 +148,8 @@ def _check_length(path: Path, shape: tuple[int, ...], needed: int) -> None:
 
 
 def _read_slabs(path: Path, header: Any, shape: tuple[int, ...], offset: int) -> Iterator[np.ndarray]:
-    dtype = header.get_data_dtype()
     with (gzip.open if _is_gzip(path) else open)(path, "rb") as file:
         file.seek(offset)
-        for slices in slab_ranges(shape) * math.prod(shape[3:]):
-            size = (*shape[:2], slices.stop - slices.start)
-            length = math.prod(size) * dtype.itemsize
-            data = file.read(length)
-            if len(data) < length:
-                raise too_few_voxels(path, shape)
-            stored = np.frombuffer(data, dtype).reshape(size, order="F")
+        for stored in read_slabs(path, file.read, shape, header.get_data_dtype()):
             yield nib.volumeutils.apply_read_scaling(stored, *header.get_slope_inter())
         file.seek(0, os.SEEK_END)  # gzip tests its checksum only at the end, which nibabel's readers stop short of.

@@ -10,9 +10,10 @@ from contextlib import suppress
 import numpy as np
 
 from monai_ext.data.errors import ScanError
-from monai_ext.data.io.label_maps import labels_in, whole_labels
+from monai_ext.data.io.label_maps import whole_labels
 from monai_ext.data.io.reading import open_volume
 from monai_ext.data.scan import Scan
+from monai_ext.data.transforms.regrid_labels import labels_in
 
 logger = logging.getLogger(__name__)
 

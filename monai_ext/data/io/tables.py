@@ -26,9 +26,15 @@ _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _Row = tuple[int, list[str]]
 
 
-def has_header(text: str, key: str) -> bool:
-    """Return whether some line of a text, other than a comment, names the column `key` beside others."""
-    return any(_separator(line, key) for line in text.splitlines())
+def separator_in(text: str, key: str) -> str | None:
+    """Return the first character that stands beside the column `key` in a line other than a comment, if one does."""
+    name = f'{_SPACES}"?{key}"?{_SPACES}'
+    followed = f"(?:^|{_SEPARATOR}){name}({_SEPARATOR})"
+    for line in text.splitlines():
+        match = re.search(followed, line, re.IGNORECASE) or re.search(f"({_SEPARATOR}){name}$", line, re.IGNORECASE)
+        if match and not line.startswith("# "):
+            return match[1]
+    return None
 
 
 def read_table(text: str, path: Path, key: str) -> list[dict[str, Any]]:
@@ -63,14 +69,8 @@ def read_table(text: str, path: Path, key: str) -> list[dict[str, Any]]:
 
 
 def _split(text: str, path: Path, key: str) -> tuple[list[str], list[_Row]]:
-    """
-    Return the header and the rows below it.
-
-    The separator is the first character that stands beside the name `key`. The header is the first row that names `key`
-    and another column, or else `key` alone.
-    """
-    separators = (_separator(line, key) for line in text.splitlines())
-    rows = _rows(text, next(filter(None, separators), "\t"), path)  # The names in a single column may hold commas.
+    """Return the header and the rows below it. The header is the first row with `key` and more, or else `key` alone."""
+    rows = _rows(text, separator_in(text, key) or "\t", path)  # The names in a single column may hold commas.
     names = [[cell.lower() for cell in cells if cell] for _, cells in rows]
     headers = [index for index, each in enumerate(names) if key in each]
     if not headers:
@@ -80,14 +80,6 @@ def _split(text: str, path: Path, key: str) -> tuple[list[str], list[_Row]]:
         )
     first = next((index for index in headers if len(names[index]) > 1), headers[0])
     return rows[first][1], rows[first + 1 :]
-
-
-def _separator(line: str, key: str) -> str | None:
-    """Return the character that stands beside the column `key` in a line, if the line has that column."""
-    name = f'{_SPACES}"?{key}"?{_SPACES}'
-    followed = f"(?:^|{_SEPARATOR}){name}({_SEPARATOR})"
-    match = re.search(followed, line, re.IGNORECASE) or re.search(f"({_SEPARATOR}){name}$", line, re.IGNORECASE)
-    return match[1] if match and not line.startswith("# ") else None
 
 
 def _rows(text: str, separator: str, path: Path) -> list[_Row]:

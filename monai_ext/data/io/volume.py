@@ -5,8 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+
+from monai_ext.data.errors import too_few_voxels
 
 #: From the coordinates of DICOM and ITK to those of NIfTI.
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
@@ -68,6 +71,17 @@ def slabs_of(array: np.ndarray) -> Iterator[np.ndarray]:
     for channel in _channels(array):
         for slices in slab_ranges(array.shape):
             yield channel[:, :, slices]
+
+
+def read_slabs(path: Path, read: Callable[[int], bytes], shape: Sequence[int], dtype: np.dtype) -> Iterator[np.ndarray]:
+    """Yield a file's plain voxels in the order of `slabs_of`. `read` returns its next bytes, decompressed."""
+    for slices in slab_ranges(shape) * math.prod(shape[3:]):
+        size = (*shape[:2], slices.stop - slices.start)
+        length = math.prod(size) * dtype.itemsize
+        data = read(length)
+        if len(data) < length:
+            raise too_few_voxels(path, shape)
+        yield np.frombuffer(data, dtype).reshape(size, order="F")
 
 
 def gather(slabs: Iterable[np.ndarray], out: np.ndarray) -> np.ndarray:

@@ -19,13 +19,11 @@ BODY_LABEL = 200
 _TISSUE_HU = -500
 _SOFT_TISSUE_HU = (-200, 100)
 _LUNG_HU = -920  # The median of a lung lies above this, and that of air, blankets and mattresses below.
-# Half the thickness of what is too thin to be a body, and the same in voxels whose size is unknown.
-_TABLE_MM = 3
-_TABLE_VOXELS = 2
+_TABLE_MM = 3  # Half the thickness of what is too thin to be a body.
 _SMALLEST_LIMB = 0.01  # of the largest part of the body
 
 
-def fill_body(labels: np.ndarray, ct_in_hu: np.ndarray, affine: np.ndarray | None = None) -> np.ndarray:
+def fill_body(labels: np.ndarray, ct_in_hu: np.ndarray, affine: np.ndarray) -> np.ndarray:
     """
     Return a copy of a label map in which the unlabelled body, found in its CT, has `BODY_LABEL`.
 
@@ -35,14 +33,10 @@ def fill_body(labels: np.ndarray, ct_in_hu: np.ndarray, affine: np.ndarray | Non
     Args:
         labels: ``[X, Y, Z]``.
         ct_in_hu: on the same grid.
-        affine: that grid's, in mm. Without it, the last axis is taken to run from the feet to the head.
+        affine: that grid's, in mm.
     """
-    if labels.shape != ct_in_hu.shape:
-        raise ValueError(f"The label map has the shape {list(labels.shape)}, but its CT has {list(ct_in_hu.shape)}.")
-    axis, radius = 2, _TABLE_VOXELS
-    if affine is not None:
-        axis = int(io_orientation(affine)[:, 0].argmax())
-        radius = max(round(_TABLE_MM / np.delete(voxel_sizes(affine), axis).max()), 1)
+    axis = int(io_orientation(affine)[:, 0].argmax())
+    radius = max(round(_TABLE_MM / np.delete(voxel_sizes(affine), axis).max()), 1)
     planes = np.moveaxis(ct_in_hu, axis, 0)
     slices = zip(planes, np.moveaxis(labels, axis, 0), strict=True)
     body = _trunk_and_limbs(np.stack([_body_in_slice(ct, marked != 0, radius) for ct, marked in slices]), planes)

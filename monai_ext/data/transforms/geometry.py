@@ -52,6 +52,11 @@ class Geometry:
         return voxel_sizes(np.array(self.affine)).tolist()
 
     @property
+    def source_affine(self) -> np.ndarray:
+        """The `original_affine` in mm."""
+        return in_millimetres(np.array(self.original_affine), self.unit)
+
+    @property
     def intensity_ranges(self) -> list[list[float]]:
         """For each contrast, the source's intensities that became 0 and 1."""
         return [self.window, *self.other_intensity_ranges]
@@ -89,9 +94,8 @@ class Geometry:
 
     def _restored_slabs(self, image: torch.Tensor, contrasts: Sequence[int]) -> Iterator[np.ndarray]:
         x, y, z = self.extent
-        original_affine = in_millimetres(np.array(self.original_affine), self.unit)
         for contrast in contrasts:
             array = image[contrast, :x, :y, :z].detach().to("cpu", torch.float32).numpy()
             low, high = self.intensity_ranges[contrast]
-            for slab in regrid_slabs(array, np.array(self.affine), original_affine, self.original_size):
+            for slab in regrid_slabs(array, np.array(self.affine), self.source_affine, self.original_size):
                 yield slab * np.float32(high - low) + np.float32(low)

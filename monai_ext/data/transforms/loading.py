@@ -16,7 +16,6 @@ from monai.transforms import InvertibleTransform, MapTransform
 from monai.utils import ImageMetaKey, MetaKeys, TraceKeys
 
 from monai_ext.data.io.files import main_path
-from monai_ext.data.io.volume import in_millimetres
 from monai_ext.data.modality import join_modalities, parse_modalities
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.geometry import Geometry
@@ -67,7 +66,7 @@ class LoadScan(InvertibleTransform):
 
         meta = {
             ImageMetaKey.FILENAME_OR_OBJ: str(first),
-            MetaKeys.ORIGINAL_AFFINE: _source_affine(geometry),
+            MetaKeys.ORIGINAL_AFFINE: geometry.source_affine,
             MetaKeys.SPATIAL_SHAPE: np.array(geometry.original_size),
             MetaKeys.ORIGINAL_CHANNEL_DIM: 0,
         }
@@ -85,7 +84,7 @@ class LoadScan(InvertibleTransform):
         restored = MetaTensor(torch.from_numpy(array).movedim(3, 0).contiguous().to(data.device)).copy_meta_from(data)
         restored.applied_operations = list(data.applied_operations)
         self.pop_transform(restored)
-        restored.affine = torch.from_numpy(_source_affine(geometry))
+        restored.affine = torch.from_numpy(geometry.source_affine)
         return restored
 
 
@@ -126,7 +125,3 @@ class LoadScand(MapTransform, InvertibleTransform):
         for key in self.key_iterator(item):
             item[key] = self.loader.inverse(item[key])
         return item
-
-
-def _source_affine(geometry: Geometry) -> np.ndarray:
-    return in_millimetres(np.array(geometry.original_affine), geometry.unit)

@@ -22,6 +22,7 @@ from monai_ext.data.transforms.fixed_transform import describe_transform
 from monai_ext.data.transforms.geometry import READER_VERSION, Geometry
 from monai_ext.data.transforms.intensity import intensity_rules, scale_intensity
 from monai_ext.data.transforms.regrid import average_for, regrid_slabs
+from monai_ext.utils.arguments import integer, per_axis
 
 #: Sizes are padded to this by default, which leaves a latent that MAISI's denoiser can halve three times.
 MULTIPLE = 32
@@ -65,31 +66,23 @@ class Preprocessing:
         intensity_range: Sequence[float] | Sequence[Sequence[float]] | None = None,
         pad_to: int | None = None,
     ) -> None:
-        options: dict[str, Any] = {
-            "spacing": spacing,
-            "grid": grid,
-            "intensity_range": intensity_range,
-            "pad_to": pad_to,
-        }
-        self._given = {name: value for name, value in options.items() if value is not None}
+        options = {"spacing": spacing, "grid": grid, "intensity_range": intensity_range, "pad_to": pad_to}
+        self._given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         spacing = None if _is_native(spacing) else spacing
         intensity_range = None if _is_native(intensity_range) else intensity_range
         grid = "pad" if grid is None else grid
-        pad_to = MULTIPLE if pad_to is None else pad_to
         if grid not in ("pad", "maisi"):
             raise ValueError(f"grid must be 'pad' or 'maisi', but it is {grid!r}.")
         if grid == "maisi" and spacing is not None:
             raise ValueError("grid='maisi' sets the spacing by resizing, so it can't be combined with a spacing.")
         if not isinstance(max_voxels, int | float) or not 1 <= max_voxels < math.inf:
             raise ValueError(f"max_voxels must be a positive, finite number, but it is {max_voxels!r}.")
-        if isinstance(pad_to, bool) or not isinstance(pad_to, int | np.integer) or pad_to < 1:
-            raise ValueError(f"pad_to must be a positive whole number, but it is {pad_to!r}.")
-        self.spacing = None if spacing is None else _parse_spacing(spacing)
+        self.spacing = None if spacing is None else per_axis("spacing", spacing, float)
         self.grid = grid
         self.transform = transform
         self.max_voxels = int(max_voxels)
         self.intensity_range = None if intensity_range is None else _parse_range(intensity_range)
-        self.pad_to = int(pad_to)
+        self.pad_to = MULTIPLE if pad_to is None else integer("pad_to", pad_to)
         self._steps = describe_transform(transform) if transform else []
 
     def __call__(self, scan: Scan, strict: bool = True) -> tuple[torch.Tensor, Geometry]:
@@ -114,12 +107,9 @@ class Preprocessing:
 
         image = np.zeros((len(modalities), *size), np.float32)
         inside = image[:, : extent[0], : extent[1], : extent[2]]
-        ranges = []
-        if scan.other_paths:
-            for index, (path, volume) in enumerate(zip(scan.paths, volumes, strict=True)):
-                ranges += self._fill(inside[index : index + 1], affine, volume, [scalers[index]], path)
-        else:
-            ranges = self._fill(inside, affine, volumes[0], scalers, scan.path)
+        ranges: list[list[float]] = []
+        for path, volume, own in zip(scan.paths, volumes, np.split(inside, len(volumes)), strict=True):
+            ranges += self._fill(own, affine, volume, scalers[len(ranges) : len(ranges) + len(own)], path)
         if self.transform:
             for contrast in inside:
                 contrast[:] = np.asarray(self.transform(torch.from_numpy(contrast[None].copy())))[0]
@@ -179,11 +169,8 @@ class Preprocessing:
         """Return a sentence about the grid."""
         if self.grid == "maisi":
             return "Scans are resized to multiples of 128."
-        spacing = (
-            f"get a spacing of {'×'.join(f'{step:g}' for step in self.spacing)} mm"
-            if self.spacing
-            else "keep their spacing"
-        )
+        steps = "×".join(f"{step:g}" for step in self.spacing or ())
+        spacing = f"get a spacing of {steps} mm" if steps else "keep their spacing"
         return f"Scans {spacing}, and their padding goes to multiples of {self.pad_to}."
 
     def _open(self, scan: Scan) -> list[Volume]:
@@ -276,13 +263,3 @@ def _parse_range(intensity_range: Sequence) -> list[float]:
             f"{intensity_range!r}."
         )
     return pairs.ravel().tolist()
-
-
-def _parse_spacing(spacing: float | Sequence[float]) -> list[float]:
-    try:
-        values = np.broadcast_to(np.asarray(spacing, dtype=float), 3)
-    except (TypeError, ValueError):
-        values = np.zeros(3)
-    if not (np.isfinite(values) & (values > 0)).all():
-        raise ValueError(f"spacing must be one positive number of mm, or three, but it is {spacing!r}.")
-    return values.tolist()

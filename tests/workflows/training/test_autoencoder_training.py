@@ -292,7 +292,7 @@ def no_weights():
         ({"patch_size": [16, 16]}, "patch_size must be"),
         ({"patch_size": 4, "losses": ADVERSARIAL}, "discriminator can't take.*adversarial_weight"),
         ({"autoencoder": partial(tiny.AUTOENCODER, in_channels=2)}, "in_channels=2"),
-        ({"autoencoder": partial(tiny.AUTOENCODER, in_channels=2, out_channels=2)}, r"a\.nii\.gz has 1 contrast\."),
+        ({"autoencoder": partial(tiny.AUTOENCODER, in_channels=2, out_channels=2)}, r"a\.nii\.gz .* 1 contrast,"),
         ({"autoencoder": torch.nn.Identity()}, "_mode_: callable"),
         ({"augmentation": [Resize([8, 8, 8])]}, "augmentation must keep patch_size"),
         ({"losses": AutoencoderLosses(perceptual_weight=1, perceptual=no_weights)}, "its weights.*perceptual_weight 0"),
