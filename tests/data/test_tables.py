@@ -24,6 +24,8 @@ SPELLINGS = {
     "typed.csv": table(", ").replace("image, modality, section", "Image , MODALITY, Section").encode(),
     "pandas.csv": table(rows=[[index, *row] for index, row in zip(["", "0", "1"], ROWS, strict=True)]).encode(),
     "joined.csv": table(rows=[*ROWS[:2], ROWS[0], ROWS[2]]).encode(),
+    "total.csv": table(rows=[*ROWS, ["Total", "", "", "61.0", "150.5", "", "2"]]).encode(),
+    "total beside.csv": table(rows=[*(["", *row] for row in ROWS), ["Average:", "", "", "", "61"]]).encode(),
     "missing.csv": table().replace("Val,", "Val,NA").encode(),
 }
 

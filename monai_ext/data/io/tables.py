@@ -12,6 +12,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from monai_ext.utils.fields import field_named
+
 logger = logging.getLogger(__name__)
 
 _OWN_COLUMNS = ("image", "modality", "section")
@@ -21,6 +23,7 @@ _MISSING = {"na", "n/a", "#n/a", "nan", "null", "unknown", "-"}
 # An identifier such as 007, or one too long for an integer tensor, stays text.
 _NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,17})([.,]\d+)?([eE][-+]?\d{1,2})?", re.ASCII)
 _SCAN_SUFFIX = re.compile(r"\.(nii|hdr|img|mha|mhd|nrrd|nhdr|dcm)\b", re.IGNORECASE)
+_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 _Row = tuple[int, list[str]]
@@ -59,6 +62,9 @@ def read_table(text: str, path: Path, key: str) -> list[dict[str, Any]]:
         if any("\n" in cell and _SCAN_SUFFIX.search(cell) for cell in cells):
             raise ValueError(f"{path}: a cell that ends in line {line} holds other rows. Close its double quote.")
         entry = {name: cell for name, cell in zip(names, cells, strict=False) if name and cell}
+        if _SUMMARY.fullmatch(field_named(entry, key) or cells[0]):
+            logger.info("%s: line %d sums up the others, and is passed over.", path, line)
+            continue
         if key == "image" and key not in entry:
             raise ValueError(f'{path}: line {line} has no path in the column "image". Fill it in, or remove the row.')
         entries.append({name: _as_list(cell) for name, cell in entry.items()})
