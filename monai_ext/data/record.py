@@ -6,6 +6,7 @@ An autoencoder's record has the keys of `preprocessing_record`. A diffusion mode
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -30,11 +31,10 @@ _MOST_GRIDS = 256  # of each modality
 def preprocessing_record(described: Mapping[str, Any], scans: Iterable[Scan]) -> Record:
     """How scans were prepared, from `Preprocessing.describe`. A modality's range is None if its own rule was used."""
     ranges: dict[str, Any] = {}
+    given = described.get("intensity_range")
     for modalities in sorted({tuple(scan.checked_modalities()) for scan in scans}):
-        given = described.get("intensity_range")
-        ranges |= zip(
-            modalities, intensity_rules(modalities, given) if given else [None] * len(modalities), strict=True
-        )
+        rules = intensity_rules(modalities, given) if given else [None] * len(modalities)
+        ranges |= zip(_numbered(modalities), rules, strict=True)
     options = {"spacing": described.get("spacing"), "grid": described.get("grid")}
     return {**options, "pad_to": described.get("pad_to", MULTIPLE), "intensity_ranges": ranges}
 
@@ -70,17 +70,24 @@ def _recorded_ranges(record: Mapping[str, Any], scans: Iterable[Scan]) -> Iterab
     by_kind = {name.partition("_")[0]: pair for name, pair in known.items()}
     for scan in scans:
         with suppress(ScanError):  # It is reported when its turn comes.
-            pairs = [known.get(name, by_kind.get(name.partition("_")[0])) for name in scan.checked_modalities()]
+            names = scan.checked_modalities()
+            usual = (known.get(name, by_kind.get(name.partition("_")[0])) for name in names)
+            pairs = list(map(known.get, _numbered(names), usual))
             if all(pairs):
                 yield tuple(pairs[0] if pairs.count(pairs[0]) == len(pairs) else np.ravel(pairs).tolist())
             else:
                 yield from {None, *(tuple(pair) for pair in pairs if pair)}
 
 
+def _numbered(modalities: Sequence[str]) -> list[str]:
+    """A key for the range of each contrast. One that repeats a modality gets its place as a number."""
+    return [f"{name}_{place}" if name in modalities[:place] else name for place, name in enumerate(modalities)]
+
+
 def grids_record(grids: Sequence[Grid]) -> Record:
-    """Some of the scans' grids, in an order that tells nothing, and their spacing if they share one."""
+    """Some of the scans' grids, by size and with the commonest modality first, and their spacing if they share one."""
     kept = []
-    for modality in sorted({grid["modality"] for grid in grids}):
+    for modality, _ in Counter(sorted(grid["modality"] for grid in grids)).most_common():
         own = sorted((grid["size"], grid["spacing"]) for grid in grids if grid["modality"] == modality)
         chosen = np.linspace(0, len(own) - 1, min(len(own), _MOST_GRIDS)).round().astype(int)
         kept += [{"modality": modality, "size": own[index][0], "spacing": own[index][1]} for index in chosen]
@@ -91,8 +98,8 @@ def grids_record(grids: Sequence[Grid]) -> Record:
 
 def usual_grid(grids: Sequence[Grid], modality: str | None = None) -> Grid:
     """The real grid that is nearest to the median, among those of this modality or else of the commonest."""
-    names = [grid["modality"] for grid in grids]
-    modality = modality if modality in names else max(sorted(set(names)), key=names.count)
+    counts = Counter(grid["modality"] for grid in grids)
+    modality = modality if modality in counts else counts.most_common(1)[0][0]  # Of equal counts, the first.
     own = [grid for grid in grids if grid["modality"] == modality]
     logarithms = np.log([[*grid["size"], *grid["spacing"]] for grid in own])
     return own[int(np.abs(logarithms - np.median(logarithms, axis=0)).sum(axis=1).argmin())]
@@ -106,6 +113,7 @@ def varied_grid(grids: Sequence[Grid], modality: str, multiple: int, seed: int) 
     """
     own = [grid for grid in grids if grid["modality"] == modality]
     sizes = [tuple(-(-length // multiple) for length in grid["size"]) for grid in own]
-    common = [grid for grid, size in zip(own, sizes, strict=True) if sizes.count(size) >= _LEAST_OF_A_SIZE]
+    counts = Counter(sizes)
+    common = [grid for grid, size in zip(own, sizes, strict=True) if counts[size] >= _LEAST_OF_A_SIZE]
     chosen = own[seed % len(own)]
     return chosen if chosen in common or 2 * len(common) < len(own) else common[seed % len(common)]

@@ -26,7 +26,7 @@ def remember_scans(model: DiffusionModel, latents: TrainingLatents) -> None:
         # The latent of padding, if the scans have any.
         "padding": padding.mean(dim=1).nan_to_num().tolist() if is_padded else None,
     }
-    usual = usual_grid(model.data["grids"], usual_grid(latents.grids)["modality"])
+    usual = usual_grid(model.data["grids"])
     training = [scan for scan in latents.scans if "training" in scan.sections]
     fields = [datalist_fields(scan) for scan in training if scan.checked_modality() == usual["modality"]]
     regions = {name: [each[name] for each in fields] for name in model.vectors if name != "spacing"}
