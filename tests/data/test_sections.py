@@ -152,6 +152,21 @@ def test_folders_below_the_input_name_sections(tmp_path):
     assert find_scans(write_json(root / "list.json", ["val/images/b.nii"]))[0].sections == ("training",)
 
 
+def test_a_label_map_is_held_out_as_its_scan_would_be(tmp_path):
+    def sections(*inputs):
+        return [(each.path.stem, each.section) for each in find_label_maps([tmp_path / name for name in inputs])]
+
+    touch(tmp_path, "task/labelsTr/a.nii", "task/labelsTs/site/b.nii", "task/labelsVa/c.nii")
+    assert sections("task") == [("a", "training"), ("b", "test"), ("c", "validation")]
+    touch(tmp_path, "test/train/a.nii", "test/val/b.nii")
+    expected = [("a", "training"), ("b", "validation")]
+    assert sections("test") == sections("test/train", "test/val/b.nii") == expected
+    touch(tmp_path, "split/Test/images/a.nii", "split/Test/labels/a.nii")
+    assert sections("split") == [("a", "test")]
+    write_json(tmp_path / "list.json", {"train": ["a.nii", "b.nii"], "val": ["b.nii"]})
+    assert sections("list.json") == expected
+
+
 def test_a_folder_of_samples_is_read_by_its_datalist(tmp_path):
     touch(tmp_path, "drawn/a_000.nii.gz", "drawn/a_000_mask.nii.gz", "drawn/a_000_earlier1.nii.gz", "real/b.nii")
     entry = {"image": "a_000.nii.gz", "label": "a_000_mask.nii.gz", "modality": "mri_t1"}

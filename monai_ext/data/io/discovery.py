@@ -45,7 +45,8 @@ def find_scans(inputs: Inputs, modality: str | None = None, dataset_dir: str | o
         )
     root = common_root(found)
     found = [replace(s, path=main_path(s.path), other_paths=tuple(map(main_path, s.other_paths))) for s in found]
-    found = [_with_folders_section(scan, root) for scan in apply_layout(found, modality)]
+    found = apply_layout(found, modality)
+    found = [s if s.datalist else _put_in(sections_by_folders(s.path, s.root, root), s) for s in found]
     if any(root in scan.paths for scan in found):  # A DICOM series is named after its folder.
         root = root.parent
     ordered = sorted(_each_once(found), key=lambda scan: str(scan.path))
@@ -71,14 +72,13 @@ def _expand(path: Path, modality: str | None, dataset_dir: Path | None) -> list[
     return read_datalist(path, dataset_dir, not modality) if is_datalist(path) else [Scan(path, path.parent)]
 
 
-def _with_folders_section(scan: Scan, root: Path) -> Scan:
+def sections_by_folders(path: Path, folder: Path, root: Path) -> list[str]:
     """
-    Hold a scan out if a folder below its input says so. `root` is the common folder of all inputs.
+    Return the sections that the folders between a file and its input `folder` name. `root` holds all inputs.
 
     The name of one input among several counts too, so that ``data/train data/test`` means the same as ``data``.
     """
-    top = root if scan.root == root else scan.root.parent
-    return scan if scan.datalist else _put_in(sections_among(scan.path.relative_to(top).parts), scan)
+    return sections_among(path.relative_to(root if folder == root else folder.parent).parts)
 
 
 def _put_in(sections: list[str], scan: Scan) -> Scan:

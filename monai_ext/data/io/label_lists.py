@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from monai_ext.data.io.datalist import Row, is_datalist, read_rows
-from monai_ext.data.io.discovery import Inputs, walk
+from monai_ext.data.io.discovery import Inputs, sections_by_folders, walk
 from monai_ext.data.io.files import main_path, split_suffix
-from monai_ext.data.io.layout import holds_label_maps, images_by_label_map
-from monai_ext.data.scan import Scan
+from monai_ext.data.io.layout import holds_label_maps, images_by_label_map, section_of_label_maps
+from monai_ext.data.scan import HELD_OUT, Scan, joined_sections
 from monai_ext.utils.fields import is_blank
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class ListedLabelMap:
         modality: as its datalist spells it, if at all.
         images: the files of the scan that it belongs to, if that is known.
         given: the files in its entry's field ``given``.
-        section: the section of the datalist that lists it.
+        section: the one that its datalist or its folders name, as they would for a scan.
         fields: the other fields of its entry, without the blank ones.
         dataset_dir: the folder that the entry's relative paths start from.
     """
@@ -69,22 +69,26 @@ def find_label_maps(
     """
     names = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     base = Path(dataset_dir).expanduser().resolve() if dataset_dir else None
+    paths = [Path(name).expanduser().absolute() for name in names]
+    folders = [(path if path.is_dir() else path.parent).resolve() for path in paths]
+    root = Path(os.path.commonpath(folders or [Path()]))
     found = []
-    for path in (Path(name).expanduser().absolute() for name in names):
+    for path, folder in zip(paths, folders, strict=True):
         if not path.exists():
             raise ValueError(f"{path} doesn't exist.")
-        if path.is_dir():
-            found += _from_folder(path.resolve())
-        elif is_datalist(path):
-            found += _from_datalist(path.parent.resolve() / path.name, base, inherit_modality)
+        if is_datalist(path):
+            found += _from_datalist(folder / path.name, base, inherit_modality)
         else:
-            found += _from_files([path.parent.resolve() / path.name], path.parent.resolve())
+            for each in _from_folder(folder) if path.is_dir() else _from_files([folder / path.name], folder):
+                sections = joined_sections([each.section, *sections_by_folders(each.path, folder, root)])
+                found.append(replace(each, section=sections[0]))
     if not found:
         raise ValueError(
             f"There are no label maps in {', '.join(map(str, names))}. Give a folder of NIfTI, MHA or NRRD files, or a "
             'datalist whose entries have a "label".'
         )
-    return _named(found)
+    held_out = {each.path: each.section for each in found if each.section in HELD_OUT}
+    return _named([replace(each, section=held_out.get(each.path, each.section)) for each in found])
 
 
 def _from_folder(folder: Path) -> list[ListedLabelMap]:
@@ -104,7 +108,11 @@ def _from_folder(folder: Path) -> list[ListedLabelMap]:
 
 def _from_files(files: Sequence[Path], root: Path) -> list[ListedLabelMap]:
     images_in = cache(images_by_label_map)
-    return [ListedLabelMap(file, root, images=images_in(file.parent).get(file, ())) for file in map(main_path, files)]
+    section_of = cache(section_of_label_maps)
+    return [
+        ListedLabelMap(file, root, images=images_in(file.parent).get(file, ()), section=section_of(file.parent))
+        for file in map(main_path, files)
+    ]
 
 
 def _from_datalist(path: Path, dataset_dir: Path | None, inherit_modality: bool) -> list[ListedLabelMap]:

@@ -26,6 +26,12 @@ def holds_label_maps(folder: Path) -> bool:
     return _layout_folder(folder, _LABELS, _IMAGES) == folder
 
 
+def section_of_label_maps(folder: Path) -> str:
+    """Return the section that a folder such as ``labelsTs`` names, for its own label maps and those below it."""
+    labels = _layout_folder(folder, _LABELS, _IMAGES)
+    return _SECTIONS[_ending(labels) if labels else ""]
+
+
 def apply_layout(scans: Sequence[Scan], modality: str | None) -> list[Scan]:
     """
     Give the scans in such folders their section, label map and contrasts, and drop the label maps from among them.
