@@ -6,6 +6,8 @@ import math
 import time
 from collections.abc import Sequence
 from functools import cache
+from statistics import fmean
+from typing import Any
 
 import torch
 
@@ -13,18 +15,22 @@ import torch
 _WORK_PER_LEVEL = 3.5
 _OPERATIONS = 6  # a multiplication and an addition, forwards and twice backwards
 _SHARE_OF_PEAK = 0.45
+_CPU_SHARE_OF_PEAK = 1.1  # Winograd's convolution leaves most of the operations out.
 _PROBE_SECONDS = 2e-3
 
 
 def describe_training(
-    title: str, network: torch.nn.Module, size: Sequence[int], batch_size: int, steps: int, device: torch.device
+    title: str, network: torch.nn.Module, sizes: Sequence[Any], batch_size: int, steps: int, device: torch.device
 ) -> str:
-    """A line about so many steps of an autoencoder, a denoiser or a ControlNet on examples of this size."""
+    """A line about so many steps of an autoencoder, a denoiser or a ControlNet on examples of these sizes."""
     weights = sum(parameter.numel() for parameter in network.parameters())
     channels = getattr(network, "block_out_channels", None)
     levels = len(channels) if channels else int(getattr(network, "downsampling", 1)).bit_length()
-    operations = _OPERATIONS * weights / _WORK_PER_LEVEL ** (levels - 1) * math.prod(size) * batch_size * steps
-    minutes = operations / (_SHARE_OF_PEAK * _operations_per_second(device)) / 60
+    voxels = fmean(map(math.prod, sizes)) * batch_size * steps
+    operations = _OPERATIONS * weights / _WORK_PER_LEVEL ** (levels - 1) * voxels
+    share = _CPU_SHARE_OF_PEAK if device.type == "cpu" else _SHARE_OF_PEAK
+    minutes = operations / (share * _operations_per_second(device)) / 60
+    size = sorted(sizes, key=math.prod)[len(sizes) // 2]
     duration = f"{minutes / 60:,.0f} hours" if minutes > 120 else f"{math.ceil(minutes)} min"
     return (
         f"Plan for the {title}: {weights / 1e6:.2g} M weights in {levels} levels, {steps:,} steps of {batch_size} × "

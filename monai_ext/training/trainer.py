@@ -164,10 +164,8 @@ class ResumableTrainer(Trainer):
         if shapes and layout.is_main:
             batch_size = (getattr(self.data_loader, "batch_size", None) or 1) * self.settings.accumulation_steps
             steps = self.settings.max_steps - self.state.iteration
-            size = sorted(shapes, key=math.prod)[len(shapes) // 2]
-            logger.info(
-                "%s", describe_training(self.recipe.name, self.network, size, batch_size, steps, self.runtime.device)
-            )
+            plan = describe_training(self.recipe.name, self.network, shapes, batch_size, steps, self.runtime.device)
+            logger.info("%s", plan)
         log = folder.open(self.state.iteration, self.settings.max_steps) if layout.is_main else nullcontext()
         with log, changing_files(), self._catching_sigterm(), closing(self._steps()) as steps:
             try:

@@ -93,7 +93,9 @@ def run_all(training: type[WholeTraining], given: Mapping[str, Any]) -> Path:
             if "diffusion_weights" in settings:
                 denoiser = find_model(settings["diffusion_weights"], "diffusion")
                 preprocessing = as_for_denoiser(preprocessing, read_config(denoiser))
-            _announce(scans, preprocessing_for(vae, preprocessing, scans), vae.downsampling, settings, runtime)
+            prepared = preprocessing_for(vae, preprocessing, scans)
+            on_main(runtime.layout, partial(logger.info, "%s", prepared.in_words()))
+            _announce(scans, prepared, vae.downsampling, settings, runtime)
 
     encoding = {**listing, **_among(settings, ["flips"]), "preprocessing": preprocessing, "runtime": runtime}
     encode(given["datalist"], weights or run, run / "cache", **encoding)
@@ -176,19 +178,16 @@ def _next_commands(scans: Sequence[Scan], settings: Mapping[str, Any], weights: 
 def _announce(
     scans: Sequence[Scan], preprocessing: Preprocessing, downsampling: int, given: Mapping[str, Any], runtime: Runtime
 ) -> None:
-    """Say how the scans will be prepared, and what the diffusion model's training will be."""
-    shapes = (
-        np.array([preprocessing.padded_size(scan) for scan in scans if "training" in scan.sections]) // downsampling
-    )
+    """Say what the diffusion model's training will be, before the steps that lead to it."""
+    sizes = np.array([preprocessing.padded_size(scan) for scan in scans if "training" in scan.sections])
+    shapes = (sizes // downsampling).tolist()
     small = given.get("small", False)
     plan = plan_diffusion(
-        shapes.tolist(), given.get("diffusion_weights"), given["output_dir"], runtime, small, given.get("levels")
+        shapes, given.get("diffusion_weights"), given["output_dir"], runtime, small, given.get("levels")
     )
     with torch.device("meta"):
         network = from_preset(plan.denoiser if small else "maisi_denoiser")()
     steps = given.get("max_steps") or (plan.max_steps if small else DiffusionTraining.max_steps)
-    size = np.median(shapes, axis=0).astype(int).tolist()
     if runtime.layout.is_main:
-        logger.info("%s", preprocessing.in_words())
         batch_size = given.get("batch_size") or plan.batch_size
-        logger.info("%s", describe_training("diffusion model", network, size, batch_size, steps, runtime.device))
+        logger.info("%s", describe_training("diffusion model", network, shapes, batch_size, steps, runtime.device))

@@ -26,7 +26,8 @@ logger = logging.getLogger(__name__)
 DOWNSAMPLING = {True: 2, False: 4}  # of the autoencoder of `small`, and of NVIDIA's
 _PATCH = 64  # of NVIDIA's recipe
 # With small networks on a CPU: the voxels of a usual scan, and the latent voxels of a batch and of a whole training.
-_SCAN_VOXELS = 80**3
+# A denoiser must see a few thousand examples, so larger scans would leave it too few steps.
+_SCAN_VOXELS = 56**3
 _BATCH_VOXELS = 45_000
 _TRAINING_VOXELS = 112_000_000
 _GPU_FACTOR = 8
@@ -147,11 +148,10 @@ def plan_diffusion(
     if diffusion_weights and not read_config(find_model(diffusion_weights, "diffusion")).get("prior"):
         return unplanned
 
-    usual = np.median(voxels)
     factor = _factor(runtime)
-    batch = _clamped(_BATCH_VOXELS * factor / usual, min(_LARGEST_BATCH * factor, len(shapes)))
-    # A few scans are learnt by heart long before the time is up.
-    steps = min(round(_TRAINING_VOXELS * factor**2 / (batch * usual), -2), 600 + 15 * len(shapes))
+    batch = _clamped(_BATCH_VOXELS * factor / voxels.mean(), min(_LARGEST_BATCH * factor, len(shapes)))
+    # A few tiny scans are learnt by heart long before the time is up.
+    steps = min(round(_TRAINING_VOXELS * factor**2 / (batch * voxels.mean()), -2), 3000 + 15 * len(shapes))
     return replace(
         unplanned,
         is_laptop=True,
@@ -159,7 +159,7 @@ def plan_diffusion(
         max_steps=unplanned.max_steps if diffusion_weights else max(int(steps), unplanned.max_steps),
         lr_decay=0.5,
         ema_decay=0.99,
-        denoiser=f"laptop_denoiser_{levels or _levels(usual)}",
+        denoiser=f"laptop_denoiser_{levels or _levels(np.median(voxels))}",
     )
 
 

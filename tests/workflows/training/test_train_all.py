@@ -220,7 +220,7 @@ def test_only_a_flow_from_scratch_gets_the_sampler_multistep(run, study, tmp_pat
 
 @pytest.mark.parametrize(
     ("shape", "spacing", "planned", "pad_to"),
-    [((36, 50, 36), [1, 1, 1], None, 8), ((200, 200, 40), [1, 1, 5], [1.78, 1.78, 5], 16)],
+    [((36, 50, 36), [1, 1, 1], None, 8), ((200, 200, 40), [1, 1, 5], [3.02, 3.02, 5], 8)],
 )
 def test_the_spacing_and_the_padding_follow_from_the_sizes(shape, spacing, planned, pad_to, tmp_path):
     scans = list_training_scans(write_scan(tmp_path / "a.nii", pair(0, shape)[0], np.diag([*spacing, 1])), "mr")
