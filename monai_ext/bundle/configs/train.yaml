@@ -71,6 +71,7 @@ augmentation:
 mr_augmentation:
 - {_target_: monai.transforms.RandBiasField, prob: 0.3, coeff_range: [0.0, 0.3]}
 - {_target_: monai.transforms.RandGibbsNoise, prob: 0.3, alpha: [0.5, 1.0]}
+- $torch.Tensor.contiguous  # Otherwise the last of these warns.
 - {_target_: monai.transforms.RandAdjustContrast, prob: 0.3, gamma: [0.5, 2.0]}
 - {_target_: monai.transforms.RandHistogramShift, prob: 0.05}
 
