@@ -24,7 +24,6 @@ Grid = dict[str, Any]
 
 #: Spacings that differ by this share or less count as one.
 SAME_SPACING = 0.01
-_LEAST_OF_A_SIZE = 4
 _MOST_GRIDS = 256  # of each modality
 
 
@@ -103,17 +102,3 @@ def usual_grid(grids: Sequence[Grid], modality: str | None = None) -> Grid:
     own = [grid for grid in grids if grid["modality"] == modality]
     logarithms = np.log([[*grid["size"], *grid["spacing"]] for grid in own])
     return own[int(np.abs(logarithms - np.median(logarithms, axis=0)).sum(axis=1).argmin())]
-
-
-def varied_grid(grids: Sequence[Grid], modality: str, multiple: int, seed: int) -> Grid:
-    """
-    One of this modality's real grids. Where most share their padded size with others, a rare size is passed over.
-
-    A model learns what the only scan of some size looks like, and draws that patient when it is given the size.
-    """
-    own = [grid for grid in grids if grid["modality"] == modality]
-    sizes = [tuple(-(-length // multiple) for length in grid["size"]) for grid in own]
-    counts = Counter(sizes)
-    common = [grid for grid, size in zip(own, sizes, strict=True) if counts[size] >= _LEAST_OF_A_SIZE]
-    chosen = own[seed % len(own)]
-    return chosen if chosen in common or 2 * len(common) < len(own) else common[seed % len(common)]

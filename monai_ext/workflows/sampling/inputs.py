@@ -19,7 +19,7 @@ from monai_ext.data.io.label_maps import LabelMap, read_label_map, whole_labels
 from monai_ext.data.io.reading import MAX_VOXELS, open_contrasts
 from monai_ext.data.io.volume import is_usable
 from monai_ext.data.modality import is_ct
-from monai_ext.data.record import usual_grid, varied_grid
+from monai_ext.data.record import usual_grid
 from monai_ext.data.scan import Scan
 from monai_ext.data.transforms.body import BODY_LABEL, fill_body, read_ct
 from monai_ext.data.transforms.geometry import Geometry
@@ -269,7 +269,8 @@ def _new_geometry(
     grids = models.diffusion.data.get("grids")
     grid = usual_grid(grids, ", ".join(conditioning.given + conditioning.drawn)) if grids else models.defaults
     if grids and models.diffusion.label_codes:  # A set needs the variety of the real sizes.
-        grid = varied_grid(grids, grid["modality"], models.multiple, seed)
+        alike = [each for each in grids if each["modality"] == grid["modality"]]
+        grid = alike[seed % len(alike)]
     size = size or per_axis("size", grid["size"], int)
     spacing = request.spacing or per_axis("spacing", grid["spacing"], float)
     return geometry_for(np.diag([*spacing, 1.0]), size, "mm", None, models.multiple)

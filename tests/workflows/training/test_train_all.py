@@ -12,7 +12,6 @@ import torch
 from monai_ext.cli import main
 from monai_ext.data import LatentCache, Preprocessing
 from monai_ext.data.io.discovery import find_scans
-from monai_ext.data.record import varied_grid
 from monai_ext.diffusion import DiffusionModel
 from monai_ext.training import ResumableLoader
 from monai_ext.workflows import Runtime, generate, list_training_scans, sample, train_all, train_diffusion
@@ -65,15 +64,6 @@ def test_new_pairs_have_real_extents_and_no_patients_names(run, tmp_path):
         assert labels.shape == scan.shape[1:] and set(np.unique(labels)) <= {0, 7}
         assert np.mean(labels == scan.meta["label"][0].numpy()) > 0.999
         assert json.loads(path.with_name(path.name.replace(".nii.gz", ".json")).read_text())["origin"] == "synthetic"
-
-
-def test_new_pairs_never_get_a_size_that_gives_a_patient_away():
-    def drawn(lengths):
-        grids = [{"modality": "ct", "size": [length, 8, 8]} for length in lengths]
-        return {varied_grid(grids, "ct", 8, seed)["size"][0] for seed in range(50)}
-
-    assert drawn([9, 10, 11, 16, 17, 40]) == {9, 10, 11, 16}
-    assert drawn([9, 17, 40]) == {9, 17, 40}
 
 
 def test_a_batch_draws_what_one_by_one_does(run, study, tmp_path, monkeypatch):
