@@ -31,6 +31,7 @@ class ModelFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._announced: Path | None = None
 
     def exists(self) -> bool:
         return (self.path / WEIGHTS_FILE).is_file()
@@ -104,7 +105,9 @@ class ModelFolder:
                     with naming_full_disk(copy / file):
                         shutil.copy2(self.path / file, unfinished / file)
             unfinished.rename(copy)
-        logger.warning("This training replaces the model in %s, so that is kept in %s.", self.path, copy)
+        if copy != self._announced:
+            logger.warning("This training replaces the model in %s, so that is kept in %s.", self.path, copy)
+        self._announced = copy
 
     def _record(self) -> dict[str, Any]:
         file = self.path / _RECORD_FILE
