@@ -15,16 +15,13 @@ from monai_ext.execution.graph import Node
 from monai_ext.execution.running.boxes import GraphRunner, runner_for
 from monai_ext.execution.running.stagewise import run_stagewise
 from monai_ext.ops.backend import Kernel
-from monai_ext.ops.memory import spare_bytes
+from monai_ext.ops.memory import reusing_pages
 from monai_ext.ops.select import choose_backend
 from monai_ext.ops.stage import Weights
 from monai_ext.utils.hardware import free_memory
 
 # The rest of the memory that is free when a pass starts is for its activations.
 _MEMORY_FOR_WEIGHTS = 0.25
-# Spare pages add to the peak whenever PyTorch allocates beside them. A training's peak is higher anyway.
-_SPARE_IN_TRAINING = 512 << 20
-_SPARE_IN_INFERENCE = 160 << 20
 
 
 class _KeptKernels:
@@ -82,11 +79,8 @@ def run_block(module: nn.Module, nodes: tuple[Node, ...], weights: Sequence[Weig
     if torch.compiler.is_compiling():
         return run_compiled(nodes, weights, x, dtype, slabs=1, planned=False)
     runner = runner_for(nodes, x.shape, choose_backend(dtype, x.device, x.ndim - 2).backend, 1, False)
-    token = spare_bytes.set(_SPARE_IN_TRAINING if torch.is_grad_enabled() else _SPARE_IN_INFERENCE)
-    try:
+    with reusing_pages():
         return _run(module, runner, weights, x)
-    finally:
-        spare_bytes.reset(token)
 
 
 def _run(module: nn.Module, runner: GraphRunner, weights: Sequence[Weights], x: Tensor) -> Tensor:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from monai_ext.execution import modes
 from monai_ext.execution.graph import Node
+from monai_ext.execution.joining import join
 from monai_ext.ops.geometry import ceil_div, cut
 from monai_ext.ops.stage import Weights
 
@@ -42,4 +42,4 @@ def run_in_slabs(
         slab = x.narrow(dim, start, min(planes.stop + halo, length) - start)
         result = checkpoint(compute, slab, use_reentrant=False) if needs_grad else compute(slab)
         results.append(result.narrow(dim, (planes.start - start) // factor, ceil_div(len(planes), factor)))
-    return torch.cat(results, dim)
+    return join(results, dim)

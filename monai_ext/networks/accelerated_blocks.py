@@ -15,6 +15,7 @@ from monai.networks.blocks import Convolution, SABlock
 from torch import Tensor, nn
 
 from monai_ext.execution import modes
+from monai_ext.execution.joining import ToBeJoined
 from monai_ext.execution.single_block import run_block
 from monai_ext.execution.slabs import run_in_slabs
 from monai_ext.networks.arguments import without_metadata
@@ -94,8 +95,17 @@ class AcceleratedProjection(AcceleratedBlock):
     """A 1×1×1 convolution at a ControlNet's end. Only in float32 on a CPU is the engine faster than PyTorch there."""
 
     def forward(self, x: Tensor) -> Tensor:
-        gains = x.is_cpu and x.dtype == torch.float32
-        return super().forward(x) if gains else super(AcceleratedBlock, self).forward(x)
+        return super().forward(x) if _gains_on_a_cpu(x) else super(AcceleratedBlock, self).forward(x)
+
+
+class JoinedSkips(Mixin):
+    """Mixed into the levels of a U-Net's way up, which concatenate each skip connection to their input."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        skips = kwargs.get("res_hidden_states_list")
+        if skips and not torch.compiler.is_compiling() and any_layout.get() and all(map(_gains_on_a_cpu, skips)):
+            kwargs["res_hidden_states_list"] = [skip.as_subclass(ToBeJoined) for skip in skips]
+        return super().forward(*args, **kwargs)
 
 
 class ContiguousInput(Mixin):
@@ -173,6 +183,12 @@ class DirectRearrange(Mixin):
         if self.pattern == "b l h d -> b h (l d)":
             return x.transpose(1, 2).flatten(2)
         return super().forward(x)
+
+
+def _gains_on_a_cpu(x: Tensor) -> bool:
+    """Whether the engine should take over even what is one operator to PyTorch."""
+    is_plain_float = type(x) is Tensor and x.is_cpu and x.dtype == torch.float32
+    return is_plain_float and not (modes.capturing() or modes.unfusable_mode())
 
 
 def _is_tiny(block: Lowered, x: Tensor) -> bool:

@@ -24,6 +24,7 @@ from monai_ext.networks.accelerated_blocks import (
     DirectRearrange,
     FlashAttention,
     JoinedProjections,
+    JoinedSkips,
     SafeConvolution,
     any_layout,
 )
@@ -55,9 +56,10 @@ _LAYERS: dict[type, type[Mixin]] = {
 # The parts of a network that volumes go through, and the classes among them that take any layout.
 _PARTS = ("conv_in", "controlnet_cond_embedding", "down_blocks", "middle_block", "up_blocks", "out")
 _PARTS_OF_CONTROLNETS = ("controlnet_down_blocks", "controlnet_mid_block")
+_UP_BLOCKS = (unet.UpBlock, unet.AttnUpBlock, unet.CrossAttnUpBlock)
 _INDIFFERENT = {
     *(unet.DownBlock, unet.AttnDownBlock, unet.CrossAttnDownBlock, unet.AttnMidBlock, unet.CrossAttnMidBlock),
-    *(unet.UpBlock, unet.AttnUpBlock, unet.CrossAttnUpBlock),
+    *_UP_BLOCKS,
     *(nn.ModuleList, nn.Identity, Convolution, nn.Conv2d, nn.Conv3d),
 }
 
@@ -151,6 +153,8 @@ def _accelerate(module: nn.Module) -> None:
     if plain_class(module) in _BLOCKS:
         _accelerate_block(module, _BLOCKS[plain_class(module)])
         return
+    if plain_class(module) in _UP_BLOCKS:
+        add_mixin(module, JoinedSkips)
     if isinstance(module, _NETWORKS):
         add_mixin(module, AcceleratedNetwork)
         for name, cls in (("conv_in", Convolution), ("out", nn.Sequential)):

@@ -7,8 +7,8 @@ import math
 import mmap
 import sys
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache
 
@@ -16,10 +16,20 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
+_SPARE_BYTES = 1 << 29
 
-spare_bytes: ContextVar[int] = ContextVar("spare_bytes", default=0)
-"""How much of dead tensors' pages is kept for the next. Fresh ones can take longer than the stage that fills them."""
+reuses_pages: ContextVar[bool] = ContextVar("reuses_pages", default=False)
 _spare: list[mmap.mmap] = []
+
+
+@contextmanager
+def reusing_pages() -> Iterator[None]:
+    """Large tensors that are made within this leave their pages to the next. Fresh ones can cost more than a stage."""
+    token = reuses_pages.set(True)
+    try:
+        yield
+    finally:
+        reuses_pages.reset(token)
 
 
 def strides_of(shape: Sequence[int], order: Sequence[int]) -> list[int]:
@@ -63,7 +73,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, outer:
 
     On Linux a large one is mapped directly. Huge pages make its first write five times cheaper, and its memory goes
     back to the system when it dies instead of fragmenting the heap, which makes the peak predictable. Only
-    with `spare_bytes` is some of it kept, until a large tensor is made outside.
+    within `reusing_pages` is some of it kept, until a large tensor is made outside.
     """
     size = math.prod(shape) * dtype.itemsize
     if size >= _HUGE_PAGE and device.type == "cpu" and hasattr(mmap, "MADV_HUGEPAGE"):
@@ -73,7 +83,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, outer:
 
 
 def _pages(size: int) -> mmap.mmap | memoryview:
-    if not spare_bytes.get():
+    if not reuses_pages.get():
         _spare.clear()
     try:  # The nearest in size, and rather one that is larger.
         pages = min(_spare, key=lambda spare: max(len(spare) - size, 4 * (size - len(spare))))
@@ -81,17 +91,17 @@ def _pages(size: int) -> mmap.mmap | memoryview:
     except ValueError:  # There is none, or another thread has taken it.
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         pages.madvise(mmap.MADV_HUGEPAGE)
-    if not spare_bytes.get():
+    if not reuses_pages.get():
         return pages
     if not size <= len(pages) <= 2 * size:
         pages.resize(size)
     view = memoryview(pages)[:size]
-    weakref.finalize(view, _keep, pages, spare_bytes.get()).atexit = False
+    weakref.finalize(view, _keep, pages).atexit = False
     return view
 
 
-def _keep(pages: mmap.mmap, most: int) -> None:
-    if len(pages) + sum(map(len, _spare)) <= most:
+def _keep(pages: mmap.mmap) -> None:
+    if len(pages) + sum(map(len, _spare)) <= _SPARE_BYTES:
         _spare.append(pages)
 
 

@@ -40,7 +40,7 @@ def _halve(fine: Tensor, average: bool, out: Tensor, backend: Backend) -> None:
     join: Callable[..., Tensor] = partial(torch.lerp, weight=0.5) if average else torch.add
     for dim in range(2, fine.ndim):  # On a CPU that is twenty times as fast as one reduction, or pooling.
         even, odd = fine.unflatten(dim, (-1, 2)).unbind(dim + 1)
-        fine = join(even, odd, out=out if dim == out.ndim - 1 else None)
+        fine = join(even, odd, out=out if dim == out.ndim - 1 else backend.empty(even.shape))
 
 
 class ResamplingKernel(Kernel):

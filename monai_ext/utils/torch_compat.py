@@ -107,3 +107,8 @@ def default_store() -> dist.Store:
 def shut_down_workers(batches: Any) -> None:
     """End the worker processes of an iterator over a `DataLoader`."""
     batches._shutdown_workers()
+
+
+def without_subclasses() -> Any:
+    """A context in which operators treat a subclass of `Tensor` as a plain one."""
+    return torch._C.DisableTorchFunctionSubclass()

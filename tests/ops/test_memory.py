@@ -16,8 +16,9 @@ def filled(megabytes, value):
 
 def test_pages_are_reused_only_once_no_view_of_them_lives(monkeypatch, request):
     monkeypatch.setattr(memory, "_spare", [])
-    token = memory.spare_bytes.set(20 << 20)
-    request.addfinalizer(lambda: memory.spare_bytes.reset(token))
+    monkeypatch.setattr(memory, "_SPARE_BYTES", 20 << 20)
+    token = memory.reuses_pages.set(True)
+    request.addfinalizer(lambda: memory.reuses_pages.reset(token))
     view = filled(4, 1)[5:]
     start = view.untyped_storage().data_ptr()
     other = filled(4, 2)
@@ -28,6 +29,6 @@ def test_pages_are_reused_only_once_no_view_of_them_lives(monkeypatch, request):
     del other
     filled(32, 5)
     assert sum(map(len, memory._spare)) == 4 << 20
-    memory.spare_bytes.set(0)
+    memory.reuses_pages.set(False)
     filled(2, 6)
     assert not memory._spare

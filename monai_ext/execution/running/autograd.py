@@ -16,7 +16,7 @@ from monai_ext.execution.running.boxes import Chunk, GraphRunner
 from monai_ext.execution.running.stages import FIELDS, Record, grouped, run_stages
 from monai_ext.execution.running.tape import run_taped
 from monai_ext.ops.geometry import Region, voxels
-from monai_ext.ops.memory import is_channels_last, spare_bytes
+from monai_ext.ops.memory import is_channels_last, reuses_pages
 from monai_ext.ops.norm import Norm, finish_norm_backward, wide, widest
 from monai_ext.ops.stage import Weights, reference
 from monai_ext.parallel.halos import return_halos_
@@ -44,7 +44,7 @@ class DifferentiableStages(torch.autograd.Function):
         ctx.runner = runner
         ctx.activations = activations
         ctx.regions = regions
-        ctx.spare_bytes = spare_bytes.get()
+        ctx.reuses_pages = reuses_pages.get()
         ctx.save_for_backward(*parameters, *kept)
         ctx.set_materialize_grads(False)
         if moments is not None:
@@ -68,7 +68,7 @@ class DifferentiableStages(torch.autograd.Function):
                 volumes.append(grad)
                 work = partial(_backward, runner, activations, ctx.regions, needs)
                 context = copy_context()
-                context.run(spare_bytes.set, ctx.spare_bytes)
+                context.run(reuses_pages.set, ctx.reuses_pages)
                 grads = context.run(run_taped, runner, (activations, needs), work, volumes, small)
         return None, None, None, grad if ctx.needs_input_grad[3] else None, *grads
 
