@@ -24,6 +24,7 @@ from monai_ext.execution.single_block import run_block
 from monai_ext.networks import accelerate, disable_gradient_checkpointing, enable_gradient_checkpointing
 from monai_ext.networks.acceleration import constant_weights, embed_in_slabs
 from monai_ext.ops.geometry import SAME
+from monai_ext.ops.memory import empty
 from monai_ext.ops.stage import Stage, Weights
 from tests import reference
 from tests.networks.diffusion_reference import CLASSES, arguments_for, build, differentiate, predict, twins
@@ -124,6 +125,15 @@ def test_attention_never_forms_its_matrix(case):
     tokens = 3 * 2 * 4
     seen = [operators(lambda network=network: predict(network, X)).shapes for network in networks]
     assert [any(shape[-2:] == (tokens, tokens) for shape in shapes) for shapes in seen] == [False, True]
+
+
+def test_skip_connections_are_joined_without_fresh_pages_and_leave_plain_tensors():
+    ours, monais = twins(DiffusionModelUNetMaisi)
+    with mock.patch("monai_ext.execution.joining.empty", wraps=empty) as room:
+        result = predict(ours, X)
+    assert room.call_count == sum(len(level.resnets) for level in ours.up_blocks)
+    assert type(result) is torch.Tensor
+    assert_equal(result, predict(monais, X))
 
 
 def test_on_a_cpu_only_the_tiny_blocks_run_as_modules(monkeypatch):
