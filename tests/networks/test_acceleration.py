@@ -130,10 +130,10 @@ def test_attention_never_forms_its_matrix(case):
 def test_skip_connections_are_joined_without_fresh_pages_and_leave_plain_tensors():
     ours, monais = twins(DiffusionModelUNetMaisi)
     with mock.patch("monai_ext.execution.joining.empty", wraps=empty) as room:
-        result = predict(ours, X)
+        (result,) = predict(ours, X)
     assert room.call_count == sum(len(level.resnets) for level in ours.up_blocks)
     assert type(result) is torch.Tensor
-    assert_equal(result, predict(monais, X))
+    assert_equal([result], predict(monais, X))
 
 
 def test_on_a_cpu_only_the_tiny_blocks_run_as_modules(monkeypatch):
