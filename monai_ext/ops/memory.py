@@ -17,6 +17,7 @@ from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
 _SPARE_BYTES = 1 << 29
+_SLACK_BYTES = 16 << 20  # The most by which reused pages may exceed their tensor, which adds to the peak.
 
 reuses_pages: ContextVar[bool] = ContextVar("reuses_pages", default=False)
 _spare: list[mmap.mmap] = []
@@ -93,7 +94,7 @@ def _pages(size: int) -> mmap.mmap | memoryview:
         pages.madvise(mmap.MADV_HUGEPAGE)
     if not reuses_pages.get():
         return pages
-    if not size <= len(pages) <= 2 * size:
+    if not size <= len(pages) <= size + min(size, _SLACK_BYTES):
         pages.resize(size)
     view = memoryview(pages)[:size]
     weakref.finalize(view, _keep, pages).atexit = False
