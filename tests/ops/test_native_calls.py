@@ -1,7 +1,6 @@
 """How the native back end is chosen and called: threads, forks, memory, and the checks of its operators."""
 
 import multiprocessing
-import os
 import shutil
 import sys
 import time
@@ -12,7 +11,7 @@ import psutil
 import pytest
 import torch
 
-from monai_ext.ops.cpu.native import build, library, openmp, operators
+from monai_ext.ops.cpu.native import build, library, operators
 from monai_ext.ops.cpu.native.backend import NativeBackend
 from monai_ext.ops.cpu.pytorch import TorchBackend
 from monai_ext.ops.geometry import DOWN, POINT, SAME, UP
@@ -85,35 +84,26 @@ def test_a_forked_process_can_go_on():
     assert child.exitcode == 0
 
 
-def test_no_thread_outlives_a_call():
-    work = make_work()
-    before = {thread.id for thread in psutil.Process().threads()}
-    work()
-    assert eventually(lambda: {thread.id for thread in psutil.Process().threads()} <= before)
-
-
-@pytest.mark.skipif(not hasattr(openmp._runtime(), "omp_pause_resource_all"), reason="needs OpenMP 5 on Linux")
-def test_pytorchs_threads_do_not_spin_during_a_call(request):
+@pytest.mark.skipif(sys.platform != "linux" or not torch.backends.openmp.is_available(), reason="needs Linux's OpenMP")
+@pytest.mark.parametrize("threads", [2, 4])
+def test_a_call_runs_on_pytorchs_own_threads_and_leaves_them_all(threads, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
-    torch.set_num_threads(3)
-    x = random_volume(1, 16, 32, 32, 32).fill_(1)
-    spinning = psutil.Process().num_threads()
-    best().moments(x)
-    assert eventually(lambda: psutil.Process().num_threads() <= spinning - 2)
-    assert x.add_(1).sum() == 2 * x.numel()
+    torch.set_num_threads(4)
+    x = random_volume(1, 64, 64, 64, 32).fill_(3)
+    pool = {thread.id for thread in psutil.Process().threads()}
+    with ThreadPoolExecutor(1) as watcher:
+        seen = watcher.submit(lambda: {each.id for _ in range(50) for each in psutil.Process().threads()})
+        while not seen.done():
+            assert (best(threads).moments(x)[1] == 3).all()
+        assert len(seen.result() - pool) == 1  # The watcher itself.
+    x.add_(1)
+    assert eventually(lambda: {thread.id for thread in psutil.Process().threads()} <= pool)
 
 
-@pytest.mark.skipif(
-    not openmp._runtime() or len(os.sched_getaffinity(0)) < 2, reason="needs OpenMP on Linux, and 2 cores"
-)
-def test_threads_get_all_the_cores_to_which_openmp_is_bound(monkeypatch, request):
-    cores = os.sched_getaffinity(0)
-    request.addfinalizer(partial(os.sched_setaffinity, 0, cores))
-    monkeypatch.setattr(openmp, "bound_cores", lambda _: cores)
-    os.sched_setaffinity(0, {min(cores)})
-    with openmp.borrowed_cores(2):
-        assert os.sched_getaffinity(0) == cores
-    assert os.sched_getaffinity(0) == {min(cores)}
+@pytest.mark.skipif("avx512" not in library.usable(), reason="needs AVX-512")
+def test_eight_channels_get_the_vectors_that_they_fill():
+    chosen = [best().instructions_for(Stage(SAME, channels, 32)) for channels in (4, 8, 16, 64)]
+    assert chosen == ["avx512", "avx2", "avx512", "avx512"]
 
 
 @pytest.mark.parametrize(("kind", "length"), [(SAME, 4), *((kind, 16) for kind in (SAME, UP, DOWN, POINT))])

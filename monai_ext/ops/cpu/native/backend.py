@@ -17,7 +17,7 @@ from torch import Tensor
 
 from monai_ext.ops.backend import Backend, Kernel, Speed, WorkSpace
 from monai_ext.ops.cpu.native import operators
-from monai_ext.ops.cpu.native.library import Convolution, Source, Target, Volume, load
+from monai_ext.ops.cpu.native.library import Convolution, Source, Target, Volume, load, problem
 from monai_ext.ops.cpu.pytorch import TorchBackend
 from monai_ext.ops.geometry import TILE, Borders, Conv, ceil_div, cut, no_borders
 from monai_ext.ops.memory import Buffer, empty
@@ -68,7 +68,7 @@ class NativeKernel(Kernel):
         self._backend = backend
         self._conv = stage.conv
         self._shape = shape
-        self._runner = backend.instructions, backend.threads
+        self._runner = backend.instructions_for(stage), backend.threads
         self._filter = _filter(stage.conv, stage.in_channels, stage.out_channels, shape)
         self._weight = weight.detach().float().flatten(2)
         self._bias = bias.detach().float().contiguous()
@@ -104,8 +104,8 @@ class NativeKernel(Kernel):
 
     def backward_weights(self, footprint: Tensor, borders: Borders, norm: Norm | None, grad: Tensor) -> None:
         if self._gradients is None:
-            weight = self._weight.new_empty((*self._weight.shape[:2], *self._filter.taps))
-            weight.numpy().fill(0)  # PyTorch would start its own threads for this, which then spin beside ours.
+            room = empty([self._weight.numel()], torch.float32, self._backend.device)
+            weight = room.zero_().view(*self._weight.shape[:2], *self._filter.taps)
             self._gradients = weight, torch.zeros_like(self._bias, dtype=torch.float64)
         operators.weight_gradient(*self._runner, *self._gradients, grad, *self._input(footprint, borders, norm))
 
@@ -127,7 +127,7 @@ class NativeKernel(Kernel):
     def _prepare(self, taps: Sequence[int], how: Filter, backward: bool) -> tuple[Tensor, list[int]]:
         weight = self._weight.transpose(0, 1) if backward else self._weight
         if not how.few_tiles and (backward, taps) not in self._prepared:
-            library = load(self._backend.instructions)
+            library = load(self._runner[0])
             floats = library.prepared_floats(weight.shape[1], len(weight), len(taps), how.winograd)
             prepared = empty([floats], torch.float32, self._backend.device)
             operators.prepare(*self._runner, weight, list(taps), how.winograd, prepared)
@@ -196,6 +196,11 @@ class NativeBackend(Backend):
     def _fallback(self) -> TorchBackend:
         return TorchBackend(self.dtype, self.device)
 
+    def instructions_for(self, stage: Stage) -> str:
+        """Eight channels fill a vector of AVX2. With AVX-512 they would be read one by one, at half the speed."""
+        is_too_wide = self.instructions == "avx512" and stage.in_channels == 8 and problem("avx2") is None
+        return "avx2" if is_too_wide else self.instructions
+
     def kernel(self, stage: Stage, weight: Tensor, bias: Tensor, shape: Sequence[int]) -> Kernel:
         if stage.conv.transposed:
             return self._fallback.kernel(stage, weight, bias, shape)
@@ -212,7 +217,7 @@ class NativeBackend(Backend):
     def work_space(self, stage: Stage, shape: Sequence[int], footprint: Sequence[int], box: Sequence[int]) -> WorkSpace:
         if stage.conv.transposed:
             return self._fallback.work_space(stage, shape, footprint, box)
-        library = load(self.instructions)
+        library = load(self.instructions_for(stage))
         how = _filter(stage.conv, stage.in_channels, stage.out_channels, shape)
         read, written = (Volume(None, 0, *sizes[:2], tuple(sizes[2:])) for sizes in (footprint, box))
         call = Convolution(Source(read), Target(written), (0, 0, 0), *how, self.threads)

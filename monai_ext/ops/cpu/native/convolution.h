@@ -14,7 +14,7 @@ struct Convolution {
     Index inputs() const { return source.volume.channels; }
     Index outputs() const { return target.volume.channels; }
     Index all_taps() const { return taps[0] * taps[1] * taps[2]; }
-    // Fewer threads if the work wouldn't pay for starting them.
+    // Fewer threads if the work wouldn't pay for waking them.
     Index workers() const {
         Index voxels = target.volume.samples * (target.volume.voxels() + 16);
         return std::min(threads, ceil_div(voxels * all_taps() * inputs() * round_up(outputs(), LANES), 1 << 23));

@@ -27,6 +27,8 @@ EXPORT processor_level() {
     return 0;
 }
 
+EXPORT use_openmp_in(Index process) { return openmp_process = process; }
+
 EXPORT prepared_floats(Index inputs, Index outputs, Index taps, Index winograd) {
     return (winograd ? ALL_POINTS : taps) * inputs * round_up(outputs, LANES);
 }

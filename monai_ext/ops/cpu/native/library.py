@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from ctypes import POINTER, Structure, c_int64, c_void_p
 from functools import cache
 
@@ -14,6 +15,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 """The types in which volumes can be stored. A volume's `format` is its place here."""
 
 _Triple = c_int64 * 3
+_FIRST_PROCESS = os.getpid()
 
 
 def _each(kind: type, names: str) -> list[tuple[str, type]]:
@@ -62,6 +64,7 @@ class NormGradient(Structure):
 
 _FUNCTIONS: dict[str, list[type]] = {
     "processor_level": [],
+    "use_openmp_in": [c_int64],
     "prepared_floats": [c_int64] * 4,
     "prepare": [POINTER(Weight), c_int64, c_void_p, c_int64],
     "convolve_scratch": [POINTER(Convolution)],
@@ -95,6 +98,7 @@ def load(instructions: str) -> ctypes.CDLL:
         function = getattr(library, name)
         function.argtypes = arguments
         function.restype = c_int64
+    library.use_openmp_in(_FIRST_PROCESS)
     return library
 
 

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from monai_ext.ops.cpu.native.library import DTYPES, Convolution, NormGradient, Source, Target, Volume, Weight, load
-from monai_ext.ops.cpu.native.openmp import borrowed_cores
 from monai_ext.ops.memory import Buffer
 
 _OPERATORS = torch.library.Library("monai_ext", "FRAGMENT")
@@ -47,9 +46,8 @@ def _operator(arguments: str) -> Callable[[Callable[..., int]], Callable[..., No
         def run(instructions: str, threads: int, *others: Any) -> None:
             if threads < 1:
                 raise ValueError(f"threads must be at least 1, not {threads}.")
-            with borrowed_cores(threads):
-                if function(instructions, threads, *others):
-                    raise MemoryError(f"There isn't enough memory to run monai_ext::{name}.")
+            if function(instructions, threads, *others):
+                raise MemoryError(f"There isn't enough memory to run monai_ext::{name}.")
 
         name = function.__name__
         _OPERATORS.define(f"{name}(str instructions, int threads, {arguments}) -> ()")

@@ -96,11 +96,12 @@ INLINE void for_channels(Index count, Body body) {
     for (; channel < count; channel++) body(0.0f, channel);
 }
 
-// The same with `body(zeros, channel)`, where `zeros` is an array: of four vectors, while the channels fill that many.
+// The same with `body(zeros, channel)`, where `zeros` is an array: of four vectors or two, while channels fill them.
 template <class Body>
 INLINE void for_channel_batches(Index count, Body body) {
     Index first = 0;
     for (; first + 4 * LANES <= count; first += 4 * LANES) body(std::array<Vector, 4>{}, first);
+    for (; first + 2 * LANES <= count; first += 2 * LANES) body(std::array<Vector, 2>{}, first);
     for_channels(count - first, [&](auto zero, Index channel) { body(std::array{zero}, first + channel); });
 }
 
