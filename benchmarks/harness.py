@@ -15,6 +15,7 @@ from unittest import mock
 
 import torch
 
+from monai_ext.ops.memory import release_spare_pages
 from monai_ext.runtime.measurement import Measurement, measure_call
 
 Work = Callable[[], object]
@@ -72,6 +73,7 @@ def measure_here(work: Work, repeats: int = 1) -> Measurement:
 
 def _set_up(setup: Setup) -> None:
     _WORK.append(setup())
+    release_spare_pages()  # Those of the warm-up would be missing from the peak.
 
 
 def _take_turn() -> Measurement:

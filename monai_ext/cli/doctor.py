@@ -19,6 +19,7 @@ from monai_ext.diffusion.definitions import MAISI_DENOISER
 from monai_ext.networks import AutoencoderKlMaisi, accelerate
 from monai_ext.networks.weights.infer_config import IMAGE_CONFIG
 from monai_ext.ops.geometry import crop_like
+from monai_ext.ops.memory import release_spare_pages
 from monai_ext.ops.select import choose_backend
 from monai_ext.runtime.measurement import Measurement, measure_call
 from monai_ext.runtime.runtime import Runtime
@@ -173,6 +174,7 @@ def _use_float16_norms(theirs: nn.Module) -> None:
 def _measure(work: Callable[[], object], device: torch.device) -> Measurement:
     if device.type == "cuda":  # cuDNN chooses its algorithms in the first call.
         work()
+    release_spare_pages()  # Those of earlier checks would be missing from the peak.
     return measure_call(work, device)
 
 

@@ -85,7 +85,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, outer:
 
 def _pages(size: int) -> mmap.mmap | memoryview:
     if not reuses_pages.get():
-        _spare.clear()
+        release_spare_pages()
     try:  # The nearest in size, and rather one that is larger.
         pages = min(_spare, key=lambda spare: max(len(spare) - size, 4 * (size - len(spare))))
         _spare.remove(pages)
@@ -104,6 +104,11 @@ def _pages(size: int) -> mmap.mmap | memoryview:
 def _keep(pages: mmap.mmap) -> None:
     if len(pages) + sum(map(len, _spare)) <= _SPARE_BYTES:
         _spare.append(pages)
+
+
+def release_spare_pages() -> None:
+    """Hand back what `reusing_pages` has kept."""
+    _spare.clear()
 
 
 def trim_heap() -> None:
