@@ -115,7 +115,7 @@ def _sample(array: np.ndarray, least: float) -> np.ndarray:
     """Return the finite values on a coarser lattice, and the least one."""
     step = math.ceil((array.size / _SAMPLE_SIZE) ** (1 / 3))
     values = array[::step, ::step, ::step]
-    return np.append(values[np.isfinite(values)], least)
+    return np.append(values[np.isfinite(values)], np.float64(least))
 
 
 def _background(slabs: Sequence[np.ndarray], sample: np.ndarray, least: float, most: float) -> float:
