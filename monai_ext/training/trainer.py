@@ -164,7 +164,8 @@ class ResumableTrainer(Trainer):
         if shapes and layout.is_main:
             batch_size = (getattr(self.data_loader, "batch_size", None) or 1) * self.settings.accumulation_steps
             steps = self.settings.max_steps - self.state.iteration
-            plan = describe_training(self.recipe.name, self.network, shapes, batch_size, steps, self.runtime.device)
+            title = {"diffusion": "diffusion model", "controlnet": "ControlNet"}.get(self.recipe.name, self.recipe.name)
+            plan = describe_training(title, self.network, shapes, batch_size, steps, self.runtime.device)
             logger.info("%s", plan)
         log = folder.open(self.state.iteration, self.settings.max_steps) if layout.is_main else nullcontext()
         with log, changing_files(), self._catching_sigterm(), closing(self._steps()) as steps:
