@@ -136,18 +136,20 @@ def test_tutorial(monkeypatch, capsys):
     dataset = Path("Task04_Hippocampus")
     labels = np.zeros(voxels().shape, np.uint8)
     labels[2:6, 2:6, 2:6] = 1
-    for seed in range(5):
+    for seed in range(25):
         write_scan(dataset / f"imagesTr/{seed}.nii.gz", seed=seed)
         write_scan(dataset / f"labelsTr/{seed}.nii.gz", labels)
-    write_scan(dataset / "imagesTs/5.nii.gz", seed=5)
-    write_json(dataset / "dataset.json", {"test": ["./imagesTs/5.nii.gz"]})
+    write_scan(dataset / "imagesTs/25.nii.gz", seed=25)
+    write_json(dataset / "dataset.json", {"test": ["./imagesTs/25.nii.gz"]})
     (dataset / "imagesTr/._0.nii.gz").write_bytes(b"Mac OS X")
     run_page("tutorial.md", {**SHORT, "sample": "--steps 2 --count 3", "score": "--slices 2 --segmenter-steps 2"})
 
     page = read_page("tutorial.md")
     printed = re.findall(r"^  (monai-ext .*)", capsys.readouterr().out, re.MULTILINE)
     shown = re.findall(r"^monai-ext s.*", page, re.MULTILINE)
-    assert printed == [re.sub(r"--count \d+", "--count 5", line) for line in shown]
+    trained_on = len(json.loads(Path("run/split.json").read_text())["training"])
+    assert 15 < trained_on < 25
+    assert printed == [re.sub(r"--count \d+", f"--count {trained_on}", line) for line in shown]
     assert count("run/samples/*_mask.nii.gz") == len(Path("run/score/score.csv").read_text().splitlines()[1:]) == 3
     for file in re.findall(r"`(run/[\w/]+\.[\w.]+)`", page):
         assert Path(file).is_file()
