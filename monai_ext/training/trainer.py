@@ -21,6 +21,7 @@ from monai.handlers import EarlyStopHandler, LrScheduleHandler, ValidationHandle
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from monai_ext.networks.weights.runs import TITLES
 from monai_ext.networks.weights.state_dicts import load_strictly
 from monai_ext.runtime.runtime import Runtime
 from monai_ext.settings.training import TrainerSettings
@@ -164,7 +165,7 @@ class ResumableTrainer(Trainer):
         if shapes and layout.is_main:
             batch_size = (getattr(self.data_loader, "batch_size", None) or 1) * self.settings.accumulation_steps
             steps = self.settings.max_steps - self.state.iteration
-            title = {"diffusion": "diffusion model", "controlnet": "ControlNet"}.get(self.recipe.name, self.recipe.name)
+            title = TITLES.get(self.recipe.name, self.recipe.name)
             plan = describe_training(title, self.network, shapes, batch_size, steps, self.runtime.device)
             logger.info("%s", plan)
         log = folder.open(self.state.iteration, self.settings.max_steps) if layout.is_main else nullcontext()

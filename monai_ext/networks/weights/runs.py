@@ -16,7 +16,8 @@ logger = logging.getLogger(__name__)
 #: The folder in which `train all` keeps the autoencoder that it was given.
 GIVEN_AUTOENCODER = "autoencoder_given"
 Role = Literal["autoencoder", "diffusion", "controlnet"]
-_TITLES = {"autoencoder": "autoencoder", "diffusion": "diffusion model", "controlnet": "ControlNet"}
+#: What messages call the model of each role.
+TITLES = {"autoencoder": "autoencoder", "diffusion": "diffusion model", "controlnet": "ControlNet"}
 
 
 def find_model(weights: Any, role: Role, model_id: str | None = None) -> Any:
@@ -33,10 +34,10 @@ def find_model(weights: Any, role: Role, model_id: str | None = None) -> Any:
         latest = run / GIVEN_AUTOENCODER
     earlier = find_copy(run, role, model_id) if model_id and saved_id(latest) != model_id else None
     if earlier:
-        logger.info("Taking %s, because the latest %s isn't the one that is needed.", earlier, _TITLES[role])
+        logger.info("Taking %s, because the latest %s isn't the one that is needed.", earlier, TITLES[role])
         return earlier
     if not (latest / WEIGHTS_FILE).is_file():
-        raise ValueError(f"{run} holds no {_TITLES[role]}. Name another, or run `monai-ext train {role}` there.")
+        raise ValueError(f"{run} holds no {TITLES[role]}. Name another, or run `monai-ext train {role}` there.")
     return latest
 
 
@@ -45,7 +46,7 @@ def run_folder(weights: object) -> Path | None:
     if not isinstance(weights, str | os.PathLike) or weights == "":
         return None
     folder = Path(weights).expanduser()
-    holds_models = any((folder / role / WEIGHTS_FILE).is_file() for role in _TITLES)
+    holds_models = any((folder / role / WEIGHTS_FILE).is_file() for role in TITLES)
     return folder if holds_models and not (folder / WEIGHTS_FILE).exists() else None
 
 
@@ -71,5 +72,5 @@ def where_kept(weights: object, model_id: str | None) -> str:
     """A sentence for a refusal of `weights`, if those with this id lie beside them in a training's folder."""
     path = Path(str(weights))
     name = path.name.partition("_")[0]
-    found = find_copy(path.parent, name, model_id) if name in _TITLES else None
+    found = find_copy(path.parent, name, model_id) if name in TITLES else None
     return f" Those weights are kept in {found}." if found else ""
